@@ -1,0 +1,21 @@
+"""Tensor-parallel inference for Transformers vision-language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tpinfer.errors import DoesNotFit, InputError, Stopped, TpinferError
+
+if TYPE_CHECKING:
+    from tpinfer.engine.engine import Engine, load_model
+    from tpinfer.engine.results import Delta, Result
+
+__all__ = ["Delta", "DoesNotFit", "Engine", "InputError", "Result", "Stopped", "TpinferError", "load_model"]
+
+_LAZY = {"Engine": "engine", "load_model": "engine", "Delta": "results", "Result": "results"}
+
+
+def __getattr__(name: str) -> Any:
+    # torch takes seconds to import, and `--help` has no use for it.
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tpinfer' has no attribute {name!r}")
+    return getattr(import_module(f"tpinfer.engine.{_LAZY[name]}"), name)

@@ -1,0 +1,1 @@
+"""The step loop: scheduling, the cache, the vision feed and sampling."""

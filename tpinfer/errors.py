@@ -1,0 +1,44 @@
+"""Failures that a user can act on, and the exit code of each."""
+
+import signal
+
+EXIT_ROWS_FAILED = 4
+EXIT_DISAGREES = 5
+
+
+class TpinferError(Exception):
+    """Something went wrong while running. The message is written for the user."""
+
+    exit_code = 1
+    #: True when every rank is raising this same error, so that the group is still usable.
+    shared = False
+
+
+class InputError(TpinferError, ValueError):
+    """A flag, file, message or model that cannot be used."""
+
+    exit_code = 2
+
+
+class DoesNotFit(TpinferError):
+    """The job needs more memory or context than there is."""
+
+    exit_code = 3
+
+
+class Stopped(TpinferError):
+    """The ranks agreed to stop because one of them got a signal."""
+
+    shared = True
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
+        self.exit_code = 128 + number
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.number).name}."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

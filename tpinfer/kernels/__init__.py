@@ -1,0 +1,30 @@
+"""Each fast operation beside its plain torch twin, and the choice between them."""
+
+import torch
+
+from tpinfer.errors import first_line
+from tpinfer.kernels import native
+from tpinfer.kernels.cpu import CpuKernels
+from tpinfer.kernels.twins import Kernels
+from tpinfer.kernels.weights import Weight
+
+
+def select(device: torch.device, dtype: torch.dtype) -> tuple[Kernels, str | None]:
+    """The fastest kernels that work here and, if those are the twins, the reason."""
+    if device.type == "cpu":
+        try:
+            return CpuKernels(native.library()), None
+        except native.Unavailable as cause:
+            return Kernels(), str(cause)
+    if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+        return Kernels(), f"Triton needs compute capability 8.0, and this card has {capability[0]}.{capability[1]}"
+    try:
+        from tpinfer.kernels.gpu import TritonKernels
+
+        # Triton builds a launcher with the host's compiler and Python headers, so only a launch shows that it works.
+        kernels, ones = TritonKernels(), torch.ones(2, 32, 16, device=device, dtype=dtype)
+        experts = kernels.experts(Weight(ones), Weight(ones[:, :16].contiguous()))
+        experts(ones[0, :1], torch.zeros(1, 1, dtype=torch.long, device=device), ones[0, :1, :1])
+    except Exception as error:
+        return Kernels(), f"Triton cannot run: {first_line(error)}"
+    return kernels, None

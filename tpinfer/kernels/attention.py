@@ -1,0 +1,85 @@
+"""Causal attention of a chunk over its context, with no chunk-by-context mask and no repeated KV."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+#: Keys taken at once where attention goes block by block.
+BLOCK = 1024
+
+
+class Attending(NamedTuple):
+    scale: float
+    window: int = 0  # a token sees this many, itself included; 0 for all
+    softcap: float = 0.0
+
+
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch's matrix products in this dtype beat widening to float32, which takes hardware support."""
+    if dtype == torch.bfloat16:
+        return torch.cpu._is_avx512_bf16_supported()
+    return dtype == torch.float32
+
+
+def attend(q: Tensor, keys: Tensor, values: Tensor, how: Attending) -> Tensor:
+    """q: [heads, tokens, dim], the last tokens of keys, values: [kv_heads, context, dim]. Returns [tokens, heads, dim]."""
+    tokens = q.shape[1]
+    if how.window:
+        seen = how.window + tokens - 1
+        keys, values = keys[:, -seen:], values[:, -seen:]
+    grouped = q.unflatten(0, (keys.shape[0], -1))  # [kv_heads, group, tokens, dim]
+    keys, values = keys[:, None], values[:, None]
+    if how.softcap or 0 < how.window < keys.shape[2]:
+        out = _merge_blocks(grouped, keys, values, how, fused=False)
+    elif q.is_cuda:
+        # Built empty and sized afterwards: the constructor reserves host memory for the mask that it stands for.
+        causal = causal_lower_right(0, 0)
+        causal.seq_len_q, causal.seq_len_kv = tokens, keys.shape[2]
+        out = F.scaled_dot_product_attention(grouped, *_per_query_head(grouped, keys, values), causal, scale=how.scale)
+    else:
+        out = _merge_blocks(grouped, keys, values, how, fused=True)
+    return out.flatten(0, 1).transpose(0, 1).to(q.dtype)
+
+
+def _per_query_head(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Views with a stride of zero across the group. Every fused kernel takes these; not all take `enable_gqa`."""
+    return keys.expand(-1, q.shape[1], -1, -1), values.expand(-1, q.shape[1], -1, -1)
+
+
+def _merge_blocks(q: Tensor, keys: Tensor, values: Tensor, how: Attending, fused: bool) -> Tensor:
+    """Attend to the chunk itself and then to each block before it, and weigh the parts by their log-sum-exp."""
+    dtype = q.dtype if fused and cpu_multiplies(q.dtype) else torch.float32
+    q = q.to(dtype)
+    past = keys.shape[2] - q.shape[2]
+
+    def part(start: int, stop: int) -> tuple[Tensor, Tensor]:
+        k, v = keys[:, :, start:stop].to(dtype), values[:, :, start:stop].to(dtype)
+        if not fused:
+            return _masked_block(q, k, v, past - start, how)
+        out, mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            q, *_per_query_head(q, k, v), is_causal=start == past, scale=how.scale
+        )
+        return out.float(), mass
+
+    out, mass = part(past, keys.shape[2])
+    for start in range(0, past, BLOCK):
+        more, more_mass = part(start, min(start + BLOCK, past))
+        out.lerp_(more, torch.sigmoid(more_mass - mass)[..., None])
+        mass = torch.logaddexp(mass, more_mass)
+    return out
+
+
+def _masked_block(q: Tensor, k: Tensor, v: Tensor, lead: int, how: Attending) -> tuple[Tensor, Tensor]:
+    """Sliding windows and soft caps, which the fused kernels lack. The first query is `lead` after the first key."""
+    scores = torch.einsum("hgtd,hsd->hgts", q, k[:, 0]).mul_(how.scale)
+    if how.softcap:
+        scores.div_(how.softcap).tanh_().mul_(how.softcap)
+    age = torch.arange(lead, lead + q.shape[2], device=q.device)[:, None] - torch.arange(k.shape[2], device=q.device)
+    scores.masked_fill_((age < 0) | (age >= how.window) if how.window else age < 0, torch.finfo(scores.dtype).min)
+    mass = scores.logsumexp(-1)
+    return torch.einsum("hgts,hsd->hgtd", scores.sub_(mass[..., None]).exp_(), v[:, 0]), mass

@@ -1,0 +1,115 @@
+"""The native CPU kernels behind the twins' interface."""
+
+import ctypes
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpinfer.kernels.attention import Attending, cpu_multiplies
+from tpinfer.kernels.native import FORMATS
+from tpinfer.kernels.twins import Experts, Kernels, Unary
+from tpinfer.kernels.weights import Weight
+
+#: From this many tokens up, a product is bound by arithmetic rather than by reading the weights.
+MANY_TOKENS = 32
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("scales", ctypes.c_void_p),
+        *((name, ctypes.c_long) for name in ("format", "rows", "columns", "row_block", "group", "phase", "groups")),
+    )
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(weight.data.data_ptr(), rows=weight.rows, columns=weight.columns)
+        self.keep = weight  # the pointers are good for as long as it lives
+        if weight.packing and weight.scales is not None:
+            self.scales, self.groups = weight.scales.data_ptr(), weight.scales.shape[-1]
+            self.row_block, self.group, self.phase = weight.packing.row_block, weight.packing.group, weight.packing.phase
+        self.format = FORMATS[weight.packing.format if weight.packing else weight.data.dtype]
+
+
+class CpuKernels(Kernels):
+    name = "native"
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
+        library.set_threads(torch.get_num_threads())
+
+    def linear(self, weight: Weight, bias: Tensor | None) -> Unary:
+        matrix, call, rows, columns = _Matrix(weight), self.library.linear, weight.rows, weight.columns
+        shift = None if bias is None else bias.float()
+        # torch's libraries win only where they have wider or half-precision instructions to use.
+        torch_wins = torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu_multiplies(weight.data.dtype)
+
+        def run(x: Tensor) -> Tensor:
+            *lead, width = x.shape
+            if width != columns:
+                raise ValueError(f"A layer that takes {columns} features was given {width}.")
+            y = x.new_empty((*lead, rows))
+            tokens = y.numel() // rows if rows else 0
+            if torch_wins and tokens >= MANY_TOKENS:
+                return F.linear(x, weight.data, bias)
+            x = x.contiguous()
+            call(ctypes.byref(matrix), None if shift is None else shift.data_ptr(), FORMATS[x.dtype], x.data_ptr(), tokens, y.data_ptr())
+            return y
+
+        return run
+
+    def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
+        twin = super().experts(gate_up, down, activation)
+        if activation is not F.silu:
+            return twin
+        matrices, call, count = (_Matrix(gate_up), _Matrix(down)), self.library.experts, len(down.data)
+        tile_unit = down.data.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+
+        def run(x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+            if tile_unit and ids.numel() >= MANY_TOKENS * count:
+                return twin(x, ids, gains)
+            x, ids, gains = x.contiguous(), ids.long().contiguous(), gains.to(x.dtype).contiguous()
+            y = torch.empty_like(x)
+            call(*map(ctypes.byref, matrices), count, FORMATS[x.dtype], x.data_ptr(), *ids.shape, ids.data_ptr(), gains.data_ptr(), y.data_ptr())
+            return y
+
+        return run
+
+    def rms_norm(self, gain: Tensor, eps: float, offset: float) -> Unary:
+        shifted, width, call = gain.float() + offset, len(gain), self.library.rms_norm
+
+        def run(x: Tensor) -> Tensor:
+            x = x.contiguous()
+            y = torch.empty_like(x)
+            call(shifted.data_ptr(), width, eps, FORMATS[x.dtype], x.data_ptr(), x.numel() // width, y.data_ptr())
+            return y
+
+        return run
+
+    def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        batch, heads, tokens, dim = q.shape
+        if cos.shape[0] != batch or cos.dtype != q.dtype:
+            return super().rope(q, k, cos, sin)
+        q, k, cos, sin = _token_major(q), _token_major(k), cos.contiguous(), sin.contiguous()
+        self.library.rope(
+            FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), batch * tokens, heads, k.shape[1], dim,
+            cos.data_ptr(), sin.data_ptr(), cos.shape[-1] // 2,
+        )  # fmt: skip
+        return q, k
+
+    def decode_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, how: Attending
+    ) -> Tensor:
+        batch, heads, _, dim = q.shape
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        out = q.new_empty((batch, 1, heads, dim))
+        self.library.decode_attention(
+            FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), v.data_ptr(), keys.data_ptr(), values.data_ptr(),
+            spans.data_ptr(), batch, heads, *keys.shape, *how, out.data_ptr(),
+        )  # fmt: skip
+        return out
+
+
+def _token_major(x: Tensor) -> Tensor:
+    """The same [batch, heads, tokens, dim], stored as a projection leaves it: [batch, tokens, heads, dim]."""
+    return x.contiguous() if x.shape[2] == 1 else x.transpose(1, 2).contiguous().transpose(1, 2)

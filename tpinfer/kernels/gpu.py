@@ -1,0 +1,90 @@
+"""The Triton kernels behind the twins' interface."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from tpinfer.kernels import triton_kernels as tk
+from tpinfer.kernels.attention import Attending
+from tpinfer.kernels.twins import Experts, Kernels, Unary, store
+from tpinfer.kernels.weights import Weight
+
+#: Programs that decode attention aims for: a few for each multiprocessor.
+PROGRAMS = 256
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+    static = True
+
+    def linear(self, weight: Weight, bias: Tensor | None) -> Unary:
+        if weight.packing is None:
+            return super().linear(weight, bias)  # cuBLAS
+
+        def run(x: Tensor) -> Tensor:
+            rows = x.flatten(0, -2).contiguous()
+            y = _matmul(rows, weight, tk.DENSE, len(rows)).view(*x.shape[:-1], weight.rows)
+            return y if bias is None else y.add_(bias)
+
+        return run
+
+    def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
+        if activation is not F.silu:
+            self.static = False
+            return super().experts(gate_up, down, activation)
+        numbers = torch.arange(len(down.data), device=down.data.device)
+
+        def run(x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+            (tokens, fan), ids = ids.shape, ids.contiguous().view(-1)
+            mode, routing = tk.PAIRS, (ids, ids, ids, gains.contiguous())
+            if len(ids) > len(numbers) // 2:
+                sorted_ids, order = ids.sort()
+                mode, routing = tk.SORTED, (ids, order, torch.searchsorted(sorted_ids, numbers, right=True), routing[3])
+            hidden = _matmul(x.contiguous(), gate_up, mode, len(ids), routing, fan, gated=True)  # [pairs, width]
+            return _matmul(hidden, down, mode, len(ids), routing).view(tokens, fan, -1).sum(1)
+
+        return run
+
+    def decode_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, how: Attending
+    ) -> Tensor:
+        store(k, v, keys, values, spans[1])
+        (batch, heads, _, dim), (kv_heads, slots, _) = q.shape, keys.shape
+        parts = min(64, next_power_of_2(cdiv(PROGRAMS, batch * kv_heads)))
+        outs = q.new_empty((batch, heads, parts, dim), dtype=torch.float32)
+        masses = q.new_empty((batch, heads, parts), dtype=torch.float32)
+        group, width = heads // kv_heads, max(16, next_power_of_2(dim))
+        tk.attend_part[batch, kv_heads, parts](
+            q.contiguous(), keys, values, spans, outs, masses, slots, how.scale,
+            GROUP=group, DIM=dim, WINDOW=how.window, SOFTCAP=how.softcap,
+            BG=max(16, next_power_of_2(group)), BD=width, BS=64 if width * q.element_size() <= 256 else 16, num_stages=2,
+        )  # fmt: skip
+        y = q.new_empty((batch, 1, heads, dim))
+        tk.merge_parts[(batch * heads,)](outs, masses, y, DIM=dim, PARTS=parts, BD=width)
+        return y
+
+
+def _matmul(
+    x: Tensor, weight: Weight, mode: object, count: int, routing: tuple[Tensor, ...] = (), fan: int = 1, gated: bool = False
+) -> Tensor:
+    width = weight.rows // 2 if gated else weight.rows
+    if not weight.data.numel():  # with more ranks than blocks of width, a rank can hold none
+        return x.new_zeros((count, width))
+    experts = 1 if mode is tk.DENSE else len(weight.data)
+    # Few rows: narrow, deep tiles, so that many programs stream weights. Many rows: square ones, for the tensor cores.
+    rows, columns, depth = (16, 32, 128) if count <= 16 * experts else (64, 64, 64)
+    if x.dtype == torch.float32 or weight.packing:
+        depth //= 2  # to stay within the 99 KiB of shared memory on consumer cards
+    blocks = count if mode is tk.PAIRS else cdiv(count, rows) + min(experts, count) - 1
+    y = x.new_empty((count, width))
+    packing, scales = weight.packing, x if weight.scales is None else weight.scales
+    tk.grouped_matmul[blocks, cdiv(width, columns)](
+        x, weight.data, scales, y, *(routing or (x,) * 4), count, width, weight.columns,
+        scales.shape[-1] if packing else 0, packing.phase if packing else 0,
+        MODE=mode, GATED=gated, FAN=fan, EXPERTS=experts, LANES=next_power_of_2(experts),
+        FORMAT={"fp8": tk.FP8, "int4": tk.INT4}[packing.format] if packing else tk.PLAIN,
+        ROW_BLOCK=packing.row_block if packing else 1, GROUP=packing.group if packing else 1,
+        BM=rows, BN=columns, BK=depth, num_stages=3,
+    )  # fmt: skip
+    return y

@@ -1,0 +1,238 @@
+// x W^T in float32 for a W of any format, and the mixture of experts built on it.
+
+typedef struct {
+    const char *data;
+    const float *scales;
+    long format, rows, columns, row_block, group, phase, groups;
+} Matrix;  // as _Matrix in cpu.py; Packing in weights.py explains the scales
+
+// Rows of activations. Token t is row `pairs[t] / fan` when there are pairs, and row t otherwise.
+typedef struct {
+    char *data;
+    long format, width;
+    const long *pairs;
+    long fan;
+    const float *gains;  // when writing: add gains[pairs[t]] times the result to what is there
+    const float *bias;
+} Rows;
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+typedef float wide __attribute__((vector_size(4 * LANES), may_alias));
+
+enum {
+    FEW = 12,           // up to this many tokens, W is streamed; above it, widened once and multiplied in panels
+    BLOCK = 48,         // rows of W in one thread's task
+    SPAN = 2 * LANES,   // tokens in a panel
+    DEPTH = 256,        // columns of a panel that stay in L1
+    SLAB = 256,         // tokens packed at once, which bounds the working memory
+};
+
+INLINE long padded(long n) { return (n + 7) / 8 * 8; }
+INLINE char *row_of(const Rows *r, long t) {
+    return r->data + byte_count(r->format, (r->pairs ? r->pairs[t] / r->fan : t) * r->width);
+}
+
+static Matrix expert_of(Matrix w, long expert) {
+    w.data += expert * byte_count(w.format, w.rows * w.columns);
+    if (w.scales) w.scales += expert * (w.rows / w.row_block) * w.groups;
+    return w;
+}
+
+static void emit(const Rows *out, long t, long first, const float *values, long n) {
+    char *row = row_of(out, t);
+    for (long i = 0; i < n; i += 8) {
+        vec v = load8(F32, values, i);
+        if (out->bias) v += load_some(F32, out->bias, first + i, n - i);
+        if (out->gains) v = v * out->gains[out->pairs[t]] + load_some(F32, row, first + i, n - i);
+        store_some(out->format, row, first + i, n - i, v);
+    }
+}
+
+// R rows of W against M tokens. While it reads these rows it prefetches the next R, as one sequential stream.
+INLINE void dot_tile(int format, int R, int M, const Matrix *w, long row, const float *x, float *out) {
+    const long K = w->columns, pitch = byte_count(format, K), whole = K / 8 * 8, step = padded(K);
+    const char *data = w->data + row * pitch, *ahead = data + (R * pitch > 4096 ? R * pitch : 4096);
+    const float *scales[4];
+    vec sums[4][4] = {0}, scale[4] = {0};
+    if (format >= FP8) UNROLL for (int r = 0; r < R; r++) scales[r] = w->scales + (row + r) / w->row_block * w->groups;
+#define ACCUMULATE(values)                                                         \
+    UNROLL for (int r = 0; r < R; r++) {                                           \
+        vec v = values;                                                            \
+        if (format >= FP8) v *= scale[r];                                          \
+        UNROLL for (int m = 0; m < M; m++) sums[r][m] += v * load8(F32, x, m * step + k); \
+    }
+    for (long k = 0, group = 0; k < K; group++) {
+        long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
+        if (format >= FP8) UNROLL for (int r = 0; r < R; r++) scale[r] = splat(scales[r][group] * load_gain(format));
+        for (; k < MIN(stop, whole); k += 8, ahead += byte_count(format, 8 * R)) {
+            __builtin_prefetch(ahead);
+            if (format == F32) __builtin_prefetch(ahead + 64);
+            ACCUMULATE(load8(format, data + r * pitch, k))
+        }
+        if (k < stop) {
+            ACCUMULATE(load_some(format, data + r * pitch, k, K - k))
+            k = K;
+        }
+    }
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int r = 0; r < R; r++) out[m * BLOCK + r] = total(sums[r][m]);
+}
+
+INLINE void dot_rows(int format, int R, const Matrix *w, long row, const float *x, long tokens, float *out) {
+    for (long t = 0; t < tokens; t += 3) {
+        const float *own = x + t * padded(w->columns);
+        if (tokens - t == 1) dot_tile(format, R, 1, w, row, own, out + t * BLOCK);
+        else if (tokens - t == 2) dot_tile(format, R, 2, w, row, own, out + t * BLOCK);
+        else dot_tile(format, R, 3, w, row, own, out + t * BLOCK);
+    }
+}
+
+INLINE void dot_block(int format, const Matrix *w, long first, long n, const float *x, long tokens, float *out) {
+    long r = 0;
+    for (; r + 4 <= n; r += 4) dot_rows(format, 4, w, first + r, x, tokens, out + r);
+    for (; r < n; r++)
+        for (long t = 0; t < tokens; t++)
+            dot_tile(format, 1, 1, w, first + r, x + t * padded(w->columns), out + t * BLOCK + r);
+}
+
+INLINE void widen_block(int format, const Matrix *w, long first, long n, float *to, long step) {
+    const long K = w->columns;
+    for (long r = 0; r < n; r++) {
+        const char *row = w->data + (first + r) * byte_count(format, K);
+        for (long k = 0, group = 0; k < K; group++) {
+            long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
+            float scale = format >= FP8 ? w->scales[(first + r) / w->row_block * w->groups + group] : 1;
+            for (; k < stop; k += 8) {
+                __builtin_prefetch(row + byte_count(format, k) + 2048);
+                store8(F32, to, r * step + k, load_some(format, row, k, K - k) * (scale * load_gain(format)));
+            }
+        }
+    }
+    memset(to + n * step, 0, (BLOCK - n) * step * sizeof(float));
+}
+
+#define FOR_FORMAT(function, format, ...)                \
+    switch (format) {                                    \
+        case F32: function(F32, __VA_ARGS__); break;     \
+        case BF16: function(BF16, __VA_ARGS__); break;   \
+        case F16: function(F16, __VA_ARGS__); break;     \
+        case FP8: function(FP8, __VA_ARGS__); break;     \
+        default: function(INT4, __VA_ARGS__);            \
+    }
+
+// Six widened rows against V vectors of tokens: twelve accumulators, which fill the registers of AVX2.
+INLINE void panel_tile(int V, const float *w, long step, const wide *x, long depth, wide (*sums)[2]) {
+    wide own[6][2];
+    UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++) own[r][v] = sums[r][v];
+    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++)
+        UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++) own[r][v] += w[r * step + k] * x[2 * k + v];
+    UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = own[r][v];
+}
+
+static void panel_block(const Matrix *w, long first, long n, const float *x, long tokens, const Rows *out, long t0) {
+    const long K = w->columns, step = padded(K) + 16;  // off a power of two, so that rows fall in different cache sets
+    float *rows = arena(PANEL, BLOCK * step * sizeof(float)), line[BLOCK] = {0};
+    FOR_FORMAT(widen_block, w->format, w, first, n, rows, step)
+    for (long t = 0; t < tokens; t += SPAN) {
+        wide sums[BLOCK][2] = {0};
+        for (long k = 0; k < K; k += DEPTH) {
+            const wide *panel = (const wide *)(x + t * K + k * SPAN);
+            for (long r = 0; r < n; r += 6)
+                if (tokens - t > LANES) panel_tile(2, rows + r * step + k, step, panel, MIN(DEPTH, K - k), sums + r);
+                else panel_tile(1, rows + r * step + k, step, panel, MIN(DEPTH, K - k), sums + r);
+        }
+        for (long i = 0; i < MIN(SPAN, tokens - t); i++) {
+            for (long r = 0; r < n; r++) line[r] = ((float *)sums[r])[i];
+            emit(out, t0 + t + i, first, line, n);
+        }
+    }
+}
+
+// Eight inputs of a token. A gated row is [gate, up], and stands for silu(gate) * up.
+INLINE vec input8(const Rows *in, const char *row, long k, long K, int gated) {
+    vec v = load_some(in->format, row, k, K - k);
+    if (gated) v = v / (1 + exp8(-v)) * load_some(in->format, row, K + k, K - k);
+    return v;
+}
+
+INLINE long packed_size(long tokens, long K) { return (MIN(tokens, SLAB) + SPAN) * padded(K) * sizeof(float); }
+
+// Called by every thread of a team, with shared room of packed_size in x.
+static void multiply(const Matrix *w, const Rows *in, int gated, long count, const Rows *out, float *x) {
+    const long K = w->columns;
+    for (long t0 = 0; t0 < count; t0 += SLAB) {
+        const long tokens = MIN(SLAB, count - t0);
+        if (tokens <= FEW) {
+            // So little that each thread widens its own copy, which spares a barrier.
+            float *own = arena(PANEL, tokens * padded(K) * sizeof(float)), results[FEW * BLOCK];
+            for (long t = 0; t < tokens; t++) {
+                const char *row = row_of(in, t0 + t);
+                for (long k = 0; k < K; k += 8) store8(F32, own, t * padded(K) + k, input8(in, row, k, K, gated));
+            }
+            long quads = (w->rows + 3) / 4, me = omp_get_thread_num(), team = omp_get_num_threads();
+            long stop = MIN(w->rows, quads * (me + 1) / team * 4);
+            for (long first = quads * me / team * 4; first < stop; first += BLOCK) {
+                long n = MIN(BLOCK, stop - first);
+                FOR_FORMAT(dot_block, w->format, w, first, n, own, tokens, results)
+                for (long t = 0; t < tokens; t++) emit(out, t0 + t, first, results + t * BLOCK, n);
+            }
+#pragma omp barrier
+            continue;
+        }
+#pragma omp for
+        for (long t = 0; t < tokens; t += SPAN) {  // a panel is [K, SPAN]
+            const char *rows[SPAN];
+            for (long i = 0; i < SPAN; i++) rows[i] = row_of(in, t0 + MIN(t + i, tokens - 1));
+            for (long k = 0; k < K; k += 8) {
+                vec tile[SPAN];
+                for (long i = 0; i < SPAN; i++) tile[i] = input8(in, rows[i], k, K, gated);
+                for (long j = 0; j < MIN(8, K - k); j++)
+                    for (long i = 0; i < SPAN; i++) x[t * K + (k + j) * SPAN + i] = tile[i][j];
+            }
+        }
+#pragma omp for schedule(dynamic)
+        for (long first = 0; first < w->rows; first += BLOCK)
+            panel_block(w, first, MIN(BLOCK, w->rows - first), x, tokens, out, t0);
+    }
+}
+
+void linear(const Matrix *w, const float *bias, long format, char *x, long tokens, char *y) {
+    Rows in = {x, format, w->columns}, out = {y, format, w->rows, .bias = bias};
+    float *room = arena(INPUT, packed_size(tokens, w->columns));
+#pragma omp parallel num_threads(threads)
+    multiply(w, &in, 0, tokens, &out, room);
+}
+
+void experts(const Matrix *gate_up, const Matrix *down, long count, long format, char *x, long tokens, long fan,
+             const long *ids, const void *stored_gains, char *y) {
+    const long all = tokens * fan, size = down->rows;
+    long *pairs = arena(PAIRS, all * (sizeof(long) + sizeof(float))), starts[count + 2];
+    float *gains = (float *)(pairs + all);
+    widen(format, stored_gains, gains, all);
+    // A counting sort of the (token, choice) pairs by expert.
+    memset(starts, 0, sizeof starts);
+    for (long i = 0; i < all; i++) starts[ids[i] + 2]++;
+    for (long e = 0; e < count; e++) starts[e + 2] += starts[e + 1];
+    for (long i = 0; i < all; i++) pairs[starts[ids[i] + 1]++] = i;
+
+    float *room = arena(INPUT, packed_size(all, size > down->columns ? size : down->columns));
+    float *sums = memset(arena(SUMS, tokens * size * sizeof(float)), 0, tokens * size * sizeof(float));
+    Rows hidden = {arena(HIDDEN, SLAB * gate_up->rows * sizeof(float)), F32, gate_up->rows};
+#pragma omp parallel num_threads(threads)
+    for (long e = 0; e < count; e++)
+        for (long first = starts[e]; first < starts[e + 1]; first += SLAB) {
+            long n = MIN(SLAB, starts[e + 1] - first);
+            Matrix up = expert_of(*gate_up, e), back = expert_of(*down, e);
+            Rows in = {x, format, size, pairs + first, fan}, out = {(char *)sums, F32, size, pairs + first, fan, gains};
+            multiply(&up, &in, 0, n, &hidden, room);
+            multiply(&back, &hidden, 1, n, &out, room);
+        }
+    narrow(format, sums, y, tokens * size);
+}

@@ -1,0 +1,71 @@
+"""Every fast operation in plain torch. These define what the kernels must compute, and run where they cannot."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpinfer.kernels.attention import Attending, attend
+from tpinfer.kernels.weights import Weight
+
+Unary = Callable[[Tensor], Tensor]
+#: (hidden [tokens, size], expert ids [tokens, k], their gains [tokens, k]) to [tokens, size]
+Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Kernels:
+    """Operations on weights are bound once and return a function, so that a step pays for no set-up."""
+
+    name = "torch"
+    #: Whether a decode step reads nothing back from the device, so that it can be captured as a graph.
+    static = False
+
+    def linear(self, weight: Weight, bias: Tensor | None) -> Unary:
+        return lambda x: F.linear(x, weight.floats(x.dtype), bias)
+
+    def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
+        def run(x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+            out = torch.zeros_like(x, dtype=torch.float32)
+            sorted_ids, pairs = ids.flatten().sort()
+            hit, counts = sorted_ids.unique_consecutive(return_counts=True)
+            for expert, own in zip(hit.tolist(), pairs.split(counts.tolist())):
+                tokens = own // ids.shape[1]
+                gate, up = F.linear(x[tokens], gate_up.floats(x.dtype, expert)).tensor_split(2, dim=-1)
+                y = F.linear(activation(gate) * up, down.floats(x.dtype, expert))
+                out.index_add_(0, tokens, y.float() * gains.flatten()[own, None])
+            return out.to(x.dtype)
+
+        return run
+
+    def rms_norm(self, gain: Tensor, eps: float, offset: float) -> Unary:
+        """x / rms(x) * (gain + offset)"""
+        if not offset:
+            return lambda x: F.rms_norm(x, gain.shape, gain, eps)
+        shifted = gain.float() + offset
+        return lambda x: F.rms_norm(x.float(), gain.shape, shifted, eps).to(x.dtype)
+
+    def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotate the leading features of q and k, in place. q, k: [batch, heads, tokens, dim]; cos: [batch, tokens, n]."""
+        cos, sin, half = cos[:, None], sin[:, None], cos.shape[-1] // 2
+        for x in (q, k):
+            part = x[..., : 2 * half]
+            torch.addcmul(part * cos, torch.cat((-part[..., half:], part[..., :half]), -1), sin, out=part)
+        return q, k
+
+    def decode_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, how: Attending
+    ) -> Tensor:
+        """Store one token of each sequence, and attend to its context.
+
+        q: [batch, heads, 1, dim]; k, v: [batch, kv_heads, 1, dim]; keys, values: [kv_heads, slots, dim];
+        spans: int64 [2, batch], each sequence's first slot and the new token's slot. Returns [batch, 1, heads, dim].
+        """
+        store(k, v, keys, values, spans[1])
+        contexts = [slice(first, last + 1) for first, last in zip(*spans.tolist())]
+        return torch.stack([attend(q[row], keys[:, own], values[:, own], how) for row, own in enumerate(contexts)])
+
+
+def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    keys.index_copy_(1, slots, k[:, :, 0].transpose(0, 1))
+    values.index_copy_(1, slots, v[:, :, 0].transpose(0, 1))

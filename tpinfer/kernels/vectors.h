@@ -1,0 +1,135 @@
+// Eight floats at a time, read from any weight format. The compiler maps them to this machine's instructions.
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#if defined(__AVX2__) && defined(__F16C__)
+#include <immintrin.h>
+#define X86 1
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+enum { F32, BF16, F16, FP8, INT4 };  // as FORMATS in cpu.py
+
+typedef float vec __attribute__((vector_size(32), aligned(1), may_alias));
+typedef int32_t ivec __attribute__((vector_size(32), aligned(1), may_alias));
+typedef uint32_t uvec __attribute__((vector_size(32), aligned(1), may_alias));
+typedef uint16_t halves __attribute__((vector_size(16), aligned(1), may_alias));
+typedef int8_t bytes __attribute__((vector_size(8), aligned(1), may_alias));
+
+INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
+INLINE vec pick(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE float total(vec v) {
+    typedef float quad __attribute__((vector_size(16)));
+    quad q = (quad){v[0], v[1], v[2], v[3]} + (quad){v[4], v[5], v[6], v[7]};
+    return (q[0] + q[2]) + (q[1] + q[3]);
+}
+
+INLINE long byte_count(int format, long elements) {
+    return format == F32 ? 4 * elements : format == FP8 ? elements : format == INT4 ? elements / 2 : 2 * elements;
+}
+
+// load8 leaves packed values off by a power of two, which costs nothing to fold into their scale.
+INLINE float load_gain(int format) { return format == FP8 ? 0x1p8f : format == INT4 ? 0x1p-28f : 1; }
+
+INLINE vec from_f16(halves h) {
+#ifdef X86
+    return (vec)_mm256_cvtph_ps((__m128i)h);
+#else
+    uvec bits = __builtin_convertvector(h, uvec), size = (bits & 0x7fff) << 13;
+    uvec special = (uvec)(size >= 0x0f800000) & 0x7f800000;
+    return (vec)((uvec)((vec)size * 0x1p112f) | special | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE vec load8(int format, const void *base, long i) {
+    const char *p = (const char *)base + byte_count(format, i);
+    if (format == F32) return *(const vec *)p;
+    if (format == F16) return from_f16(*(const halves *)p);
+    if (format == INT4) {
+        uint32_t word;
+        memcpy(&word, p, 4);
+        uvec top = (word + (uvec){0}) << (uvec){28, 24, 20, 16, 12, 8, 4, 0};
+        return __builtin_convertvector((ivec)((top & 0xf0000000) ^ 0x80000000), vec);
+    }
+    // An E4M3 byte, shifted, is the float16 of 1/256 of its value, subnormals included.
+#ifdef X86
+    if (format == FP8) return from_f16((halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)p)) << 7 & 0xbf80);
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)p)), 16);
+#else
+    if (format == FP8) return from_f16(__builtin_convertvector(*(const bytes *)p, halves) << 7 & 0xbf80);
+    return (vec)(__builtin_convertvector(*(const halves *)p, uvec) << 16);
+#endif
+}
+
+// Rounds to nearest, ties to even, as torch does.
+INLINE void store8(int format, void *base, long i, vec v) {
+    char *p = (char *)base + byte_count(format, i);
+    uvec bits = (uvec)v;
+    if (format == F32) {
+        *(vec *)p = v;
+    } else if (format == BF16) {
+        bits = (uvec)pick(v == v, (vec)(bits + 0x7fff + (bits >> 16 & 1)), splat(NAN));
+        *(halves *)p = __builtin_convertvector(bits >> 16, halves);
+    } else {
+#ifdef X86
+        *(halves *)p = (halves)_mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT);
+#else
+        uvec size = (uvec)((vec)(bits & 0x7fffffff) * 0x1p-112f);
+        size = (size + 0xfff + (size >> 13 & 1)) >> 13;
+        size = (uvec)pick(size < 0x7c00, (vec)size, (vec)(0x7c00 | ((uvec)(v != v) & 0x200)));
+        *(halves *)p = __builtin_convertvector(size | (bits >> 16 & 0x8000), halves);
+#endif
+    }
+}
+
+// The same for the first n of eight; missing values read as zero.
+INLINE vec load_some(int format, const void *base, long i, long n) {
+    if (n >= 8) return load8(format, base, i);
+    char padded[32] = {0};
+    memcpy(padded, (const char *)base + byte_count(format, i), byte_count(format, n));
+    return load8(format, padded, 0);
+}
+
+INLINE void store_some(int format, void *base, long i, long n, vec v) {
+    if (n >= 8) return store8(format, base, i, v);
+    char padded[32];
+    store8(format, padded, 0, v);
+    memcpy((char *)base + byte_count(format, i), padded, byte_count(format, n));
+}
+
+static void widen(int format, const void *from, float *to, long n) {
+    for (long i = 0; i < n; i += 8) store_some(F32, to, i, n - i, load_some(format, from, i, n - i));
+}
+
+static void narrow(int format, const float *from, void *to, long n) {
+    for (long i = 0; i < n; i += 8) store_some(format, to, i, n - i, load_some(F32, from, i, n - i));
+}
+
+// e^x = 2^n e^r, with |r| <= ln(2)/2 and a Taylor series that is exact to float32.
+INLINE vec exp8(vec x) {
+    x = pick(x < -87.f, splat(-87.f), pick(x > 87.f, splat(87.f), x));
+    vec n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;
+    vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+    vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r / 5040))))));
+    return series * (vec)((__builtin_convertvector(n, ivec) + 127) << 23);
+}
+
+// Working memory that belongs to the calling thread and only grows, so that a step allocates nothing.
+enum { INPUT, HIDDEN, SUMS, PAIRS, PANEL, ARENAS };
+static void *arena(int which, long size) {
+    static __thread struct { void *memory; long size; } own[ARENAS];
+    if (own[which].size < size) {
+        free(own[which].memory);
+        own[which].size = (size + 4095) / 4096 * 4096;
+        if (!(own[which].memory = aligned_alloc(4096, own[which].size))) abort();
+    }
+    return own[which].memory;
+}
+
+static int threads = 1;
+void set_threads(long count) { threads = count; }

@@ -1,0 +1,72 @@
+"""Notes and progress on stderr, from rank 0 alone."""
+
+import functools
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from tpinfer.place import current_place
+
+GIB = 2**30
+MIB = 2**20
+LOG_INTERVAL = 10.0
+
+verbose = False
+
+
+def say(text: str) -> None:
+    """Print a line from this rank, whichever it is."""
+    tqdm.write(f"tpinfer: {text}\n", file=sys.stderr, end="")
+    sys.stderr.flush()
+
+
+def note(text: str) -> None:
+    if current_place().rank == 0:
+        say(text)
+
+
+@functools.lru_cache(maxsize=256)
+def note_once(text: str) -> None:
+    note(text)
+
+
+def detail(text: str) -> None:
+    if verbose:
+        note(text)
+
+
+def size_text(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if abs(count) >= GIB else f"{count / MIB:.0f} MiB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Progress:
+    """A bar on a terminal. In a log, a plain line at the start and then one every ten seconds."""
+
+    def __init__(self, label: str, total: int, unit: str) -> None:
+        self.style: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": total >= 10_000}
+        self.label, self.done = label, 0
+        self.started = self.logged = time.monotonic()
+        self.bar = None
+        if sys.stderr.isatty() and current_place().rank == 0:
+            self.bar = tqdm(desc=label, leave=False, dynamic_ncols=True, **self.style)
+        else:
+            note(f"{label}: {size_text(total) if unit == 'B' else plural(total, unit)}")
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        if self.bar is not None:
+            self.bar.update(count)
+        elif (now := time.monotonic()) - self.logged >= LOG_INTERVAL:
+            self.logged = now
+            form = "{percentage:.0f}% ({n_fmt}/{total_fmt}), {remaining} left"
+            note(f"{self.label}: {tqdm.format_meter(self.done, elapsed=now - self.started, bar_format=form, **self.style)}")
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()

@@ -1,0 +1,26 @@
+"""Files and URLs to upright RGB frames with their times. Knows no model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tpinfer.media.base import Clip, Media, Sample
+from tpinfer.media.frames import Animation, FrameList, frame_files
+from tpinfer.media.picture import Picture, open_picture
+from tpinfer.media.source import Source, local_path, open_source
+from tpinfer.media.video import Video
+
+__all__ = ["Clip", "Media", "Picture", "Sample", "Source", "open_media"]
+
+
+def open_media(location: Any, frame_rate: float | None = None, timeout: float | None = None) -> Media:
+    """Open a path, URL, PIL image, folder or list of frames. The content decides the kind, never the name."""
+    if isinstance(location, Sequence) and not isinstance(location, str | bytes):
+        return FrameList(f"a list of {len(location)} frames", [open_source(frame, timeout) for frame in location], frame_rate)
+    if (path := local_path(location)) and Path(path).is_dir():
+        return FrameList(str(location), [open_source(file, timeout) for file in frame_files(Path(path))], frame_rate)
+    source = open_source(location, timeout)
+    picture = open_picture(source)
+    if picture is None:
+        return Video(source)
+    return Animation(picture) if picture.animated else picture

@@ -1,0 +1,94 @@
+"""What pictures and videos have in common, and how frames are chosen."""
+
+from bisect import bisect_left
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL.Image import Image
+
+from tpinfer.errors import InputError
+from tpinfer.media import limits
+from tpinfer.media.source import Source
+
+#: Times that differ by less are the same instant.
+EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float  # seconds from the start of the video
+    mark: int  # how the clip finds this frame again
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The part of a video that is wanted."""
+
+    start: float
+    end: float
+    #: How many frames it has. For a long video this is an estimate, since counting means reading the whole file.
+    frames: int
+
+
+class Media:
+    name: str
+    #: As a player would show it.
+    width: int
+    height: int
+    sources: list[Source]
+
+
+class Clip(Media):
+    """A video whose frames are all listed in `samples`. Subclasses for long files list only what they must."""
+
+    duration: float
+    samples: list[Sample]
+
+    def stretch(self, start: float | None, end: float | None) -> Stretch:
+        start, end = start or 0.0, min(end or self.duration, self.duration)
+        if start >= self.duration:
+            raise InputError(f"{self.name}: it is {self.duration:.2f} s long, so it cannot start at {start:g} s.")
+        return Stretch(start, end, self.count(start, end))
+
+    def count(self, start: float, end: float) -> int:
+        return len(between(self.samples, start, end))
+
+    def sample(self, stretch: Stretch, count: int) -> list[Sample]:
+        """`count` frames at even times from the stretch's first to its last, or all of them if it has fewer."""
+        if count > limits.SAMPLED_FRAMES:
+            raise InputError(f"{self.name}: {count:,} frames is more than the limit of {limits.SAMPLED_FRAMES:,}.")
+        return spread(self.candidates(stretch, count), count)
+
+    def candidates(self, stretch: Stretch, count: int) -> list[Sample]:
+        return between(self.samples, stretch.start, stretch.end)
+
+    def read(self, samples: Sequence[Sample]) -> Generator[Image]:
+        """The frames, in order, one at a time."""
+        raise NotImplementedError
+
+
+def between(samples: list[Sample], start: float, end: float) -> list[Sample]:
+    """The frames that begin in [start, end); if none does, the one that is showing throughout."""
+    first, stop = (bisect_left(samples, time - EPSILON, key=lambda sample: sample.time) for time in (start, end))
+    return samples[first:stop] or samples[max(first - 1, 0) : max(first, 1)]
+
+
+def even_times(first: float, last: float, count: int) -> list[float]:
+    return list(np.linspace(first, last, count)) if count > 1 else [(first + last) / 2]
+
+
+def spread(samples: list[Sample], count: int) -> list[Sample]:
+    """The nearest frame to each even time. Where frames are sparse, neighbours step in so that none repeats."""
+    if count >= len(samples):
+        return samples
+    times, chosen, floor = [sample.time for sample in samples], [], 0
+    for step, time in enumerate(even_times(times[0], times[-1], count)):
+        after = min(bisect_left(times, time), len(times) - 1)
+        before = max(after - 1, 0)
+        lean = (time - times[before]) - (times[after] - time)
+        nearest = before if lean < -EPSILON or (lean <= EPSILON and before % 2 == 0) else after
+        index = min(max(nearest, floor), len(samples) - (count - step))
+        chosen.append(samples[index])
+        floor = index + 1
+    return chosen

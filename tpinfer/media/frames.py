@@ -1,0 +1,82 @@
+"""Videos that are a run of pictures: animations, folders and lists."""
+
+import re
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+from PIL import Image, ImageOps, ImageSequence
+
+from tpinfer import log
+from tpinfer.errors import InputError
+from tpinfer.media import limits
+from tpinfer.media.base import Clip, Sample
+from tpinfer.media.picture import Picture, decoding, open_picture, to_rgb
+from tpinfer.media.source import Source, open_source
+
+#: Frames a second for pictures that carry no times, as in qwen-vl-utils.
+LIST_RATE = 2.0
+
+
+class Animation(Clip):
+    def __init__(self, first: Picture) -> None:
+        self.name, self.sources, self.width, self.height = first.name, first.sources, first.width, first.height
+        limits.check_pixels(self.name, self.width, self.height, limits.FRAME_PIXELS)
+        self.samples, elapsed = [], 0
+        with decoding(self.sources[0]) as image:
+            for index, frame in enumerate(ImageSequence.Iterator(image)):
+                if index >= limits.SAMPLED_FRAMES:
+                    raise InputError(f"{self.name}: it has more than the limit of {limits.SAMPLED_FRAMES:,} frames.")
+                frame.load()  # WebP gives a frame's duration only then
+                self.samples.append(Sample(elapsed / 1000, index))
+                shown = frame.info.get("duration", 0)
+                elapsed += shown if shown > 10 else 100  # browsers treat the shortest delays so
+        self.duration = elapsed / 1000
+
+    def read(self, samples: Sequence[Sample]) -> Generator[Image.Image]:
+        with decoding(self.sources[0]) as image:
+            for sample in samples:
+                image.seek(sample.mark)
+                yield to_rgb(ImageOps.exif_transpose(image))
+
+
+class FrameList(Clip):
+    def __init__(self, name: str, sources: list[Source], rate: float | None) -> None:
+        if not sources:
+            raise InputError(f"{name}: there are no pictures in it.")
+        self.name, self.sources = name, sources
+        self.samples = [Sample(index / (rate or LIST_RATE), index) for index in range(len(sources))]
+        self.duration = len(sources) / (rate or LIST_RATE)
+        first = self._picture(0, check=True)
+        self.width, self.height = first.width, first.height
+
+    def _picture(self, index: int, check: bool) -> Picture:
+        if (picture := open_picture(self.sources[index], check)) is None:
+            raise InputError(f"{self.sources[index].name}: not a picture, so it cannot be a frame of a video.")
+        return picture
+
+    def read(self, samples: Sequence[Sample]) -> Generator[Image.Image]:
+        for sample in samples:
+            # A frame of another size is fitted to the first, as a player would show it.
+            yield ImageOps.pad(self._picture(sample.mark, check=False).read(), (self.width, self.height))
+
+
+def frame_files(folder: Path) -> list[Path]:
+    """The pictures in a folder, in natural order. Hidden files and such as Thumbs.db are passed over."""
+    files = [file for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")]
+    if len(files) > limits.FOLDER_FRAMES:
+        raise InputError(f"{folder}: {len(files):,} files is more than the limit of {limits.FOLDER_FRAMES:,} frames.")
+    # A file that is named like a picture and is none stays in, to be reported and not silently dropped.
+    named = Image.registered_extensions()
+    pictures = [file for file in files if file.suffix.lower() in named or _is_picture(file)]
+    if len(pictures) < len(files):
+        log.note(f"{folder}: left out {log.plural(len(files) - len(pictures), 'file')} that held no picture.")
+    return sorted(pictures, key=natural_order)
+
+
+def _is_picture(file: Path) -> bool:
+    return file.stat().st_size > 0 and open_picture(open_source(file), check=False) is not None
+
+
+def natural_order(path: Path) -> tuple[list[str | int], str]:
+    """frame2 before frame10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path).casefold()))], str(path)

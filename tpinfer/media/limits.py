@@ -1,0 +1,16 @@
+"""Limits on input, set well above real use, so that a hostile or broken file is refused before it fills memory."""
+
+from tpinfer.errors import InputError
+
+PICTURE_PIXELS = 250_000_000  # a 200-megapixel phone photo passes
+FRAME_PIXELS = 8192 * 8192
+SAMPLED_FRAMES = 20_000
+FOLDER_FRAMES = 200_000
+DOWNLOAD_BYTES = 16 * 2**30
+#: For a server to answer, and then for each further megabyte.
+DOWNLOAD_SECONDS = 60.0
+
+
+def check_pixels(name: str, width: int, height: int, limit: int) -> None:
+    if width * height > limit:
+        raise InputError(f"{name}: {width}x{height} is more than the limit of {limit:,} pixels.")

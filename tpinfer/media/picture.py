@@ -1,0 +1,72 @@
+"""Still pictures, upright and in RGB."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pi_heif
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from tpinfer.errors import InputError
+from tpinfer.media import limits
+from tpinfer.media.base import Media
+from tpinfer.media.source import Source
+
+pi_heif.register_heif_opener()
+# Pillow warns at this figure and refuses at twice it. Its default is below what phones produce.
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.PICTURE_PIXELS) if Image.MAX_IMAGE_PIXELS else None
+
+#: Left out are the formats for which Pillow runs another program, such as PostScript.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "TIFF", "GIF", "PPM", "JPEG2000")
+#: Further frames in any other format are depth maps, previews or pages, and not motion.
+ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
+
+
+@contextmanager
+def decoding(source: Source) -> Iterator[Image.Image]:
+    try:
+        with source.open() as file, Image.open(file, formats=FORMATS) as image:
+            limits.check_pixels(source.name, *image.size, limits.PICTURE_PIXELS)
+            yield image
+    except (InputError, UnidentifiedImageError):
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(f"{source.name}: it has more than the limit of {limits.PICTURE_PIXELS:,} pixels.") from None
+    except (OSError, ValueError, SyntaxError, EOFError, IndexError, RuntimeError, struct.error) as error:
+        raise InputError(f"{source.name}: the picture is truncated or damaged ({str(error).strip()}).") from None
+
+
+class Picture(Media):
+    def __init__(self, source: Source, check: bool = True) -> None:
+        self.name, self.sources = source.name, [source]
+        with decoding(source) as image:
+            self.animated = image.format in ANIMATED and getattr(image, "is_animated", False)
+            self.width, self.height = image.size
+            # Pillow reports a TIFF's size with its orientation already applied.
+            if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+                self.width, self.height = self.height, self.width
+            if check:
+                image.draft(None, (1, 1))  # JPEG then decodes at an eighth of the size, which finds the same damage
+                image.load()
+
+    def read(self) -> Image.Image:
+        with decoding(self.sources[0]) as image:
+            return to_rgb(ImageOps.exif_transpose(image))
+
+
+def open_picture(source: Source, check: bool = True) -> Picture | None:
+    try:
+        return Picture(source, check)
+    except UnidentifiedImageError:
+        return None
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        values = np.asarray(image, dtype=np.float32)
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / max(white, values.max()))).clip(0, 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,30 @@
+"""A contact sheet: labelled thumbnails in a grid."""
+
+import math
+from collections.abc import Iterable
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from tpinfer.errors import InputError
+
+SHEET_WIDTH, LABEL_HEIGHT, GAP = 2400, 20, 4
+
+
+def save_sheet(path: str, frames: Iterable[tuple[str, Image.Image]], count: int) -> None:
+    columns = math.ceil(math.sqrt(count))
+    side = max(64, min(480, SHEET_WIDTH // columns))
+    cells = [(label, ImageOps.contain(image, (side, side)) if min(image.size) * side >= max(image.size) else image.resize((side, side))) for label, image in frames]
+    width = max(side // 2, *(image.width for _, image in cells)) + GAP
+    height = max(image.height for _, image in cells) + LABEL_HEIGHT + GAP
+    sheet = Image.new("RGB", (columns * width + GAP, math.ceil(count / columns) * height + GAP), "#202020")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    for index, (label, image) in enumerate(cells):
+        x, y = GAP + index % columns * width, GAP + index // columns * height
+        sheet.paste(image, (x, y))
+        while draw.textlength(label, font) > width - GAP:
+            label = label[:-1]
+        draw.text((x, y + image.height + 2), label, "white", font)
+    try:
+        sheet.save(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: the contact sheet cannot be written: {getattr(error, 'strerror', error)}.") from None

@@ -1,0 +1,160 @@
+"""Where bytes come from: a path, a URL, or an image in memory. All but a path end up in a temporary file."""
+
+import base64
+import binascii
+import hashlib
+import os
+import stat
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO
+from urllib.parse import unquote, unquote_to_bytes
+
+import requests
+from PIL.Image import Image
+
+from tpinfer.errors import InputError
+from tpinfer.log import MIB, size_text
+from tpinfer.media import limits
+
+
+@dataclass
+class Source:
+    name: str
+    #: Equal only for equal content.
+    identity: str
+    #: None for content that was fetched, which lies in `spool` and has to be sent to the other ranks.
+    path: str | None = None
+    spool: IO[bytes] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "spool": None}
+
+    def open(self) -> BinaryIO:
+        # By descriptor: the spool has no name, so nothing is left behind, and each reader gets its own position.
+        path = f"/proc/self/fd/{self.spool.fileno()}" if self.spool else str(self.path)
+        try:
+            return open(os.open(path, os.O_RDONLY), "rb")
+        except OSError as error:
+            raise InputError(f"{self.name}: {error.strerror}.") from None
+
+
+def local_path(location: Any) -> str | None:
+    if not isinstance(location, str | os.PathLike):
+        return None
+    text = str(location)
+    if text.lower().startswith("file://"):
+        # qwen-vl-utils' users put a path after the scheme as it is; browsers escape it.
+        raw = text[len("file://") :].removeprefix("localhost")
+        return raw if os.path.exists(raw) else unquote(raw)
+    if os.path.exists(text):
+        return text
+    return None if is_url(text) else os.path.expanduser(text)
+
+
+def is_url(text: str) -> bool:
+    scheme, found, _ = text.partition("://")
+    return text[:5].lower() == "data:" or bool(found and scheme.isalnum())
+
+
+def open_source(location: Any, timeout: float | None = None) -> Source:
+    if isinstance(location, Image):
+        with tempfile.TemporaryFile() as file:
+            lossless = "PNG" if location.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+            location.save(file, lossless, exif=location.getexif(), compress_level=1)
+            file.seek(0)
+            return _spool("an image in memory", chunks(file))
+    if not isinstance(location, str | os.PathLike) or not str(location):
+        raise InputError(f"Media must be a path, a URL or a PIL image, not {location!r:.60}.")
+    text = str(location)
+    if path := local_path(text):
+        return _file(text, path)
+    if text[:5].lower() == "data:":
+        return _data_url(text)
+    if text.lower().startswith(("http://", "https://")):
+        return _download(text, min(timeout or limits.DOWNLOAD_SECONDS, limits.DOWNLOAD_SECONDS))
+    raise InputError(f"{text}: only file://, data:, http:// and https:// URLs are read.")
+
+
+def chunks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(8 * MIB), b"")
+
+
+def _file(name: str, path: str) -> Source:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        raise InputError(f"{name}: no such file.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name}: {getattr(error, 'strerror', error)}.") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{name}: not a regular file. A pipe or device cannot be read twice; save it to a file.")
+    if not status.st_size:
+        raise InputError(f"{name}: the file is empty.")
+    path = os.path.realpath(path)
+    return Source(name, f"{path}:{status.st_size}:{status.st_mtime_ns}", path)
+
+
+def _spool(name: str, content: Iterable[bytes]) -> Source:
+    spool, digest = tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115
+    for chunk in content:
+        _check_size(name, spool.tell() + len(chunk))
+        spool.write(chunk)
+        digest.update(chunk)
+    spool.flush()
+    if not spool.tell():
+        raise InputError(f"{name}: the file is empty.")
+    return Source(name, digest.hexdigest(), spool=spool)
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > limits.DOWNLOAD_BYTES:
+        raise InputError(f"{name}: larger than the download limit of {size_text(limits.DOWNLOAD_BYTES)}.")
+
+
+def _data_url(url: str) -> Source:
+    header, _, payload = url.partition(",")
+    name, content = f"{header[:40]},...", unquote_to_bytes(payload)
+    try:
+        return _spool(name, [base64.b64decode(content + b"==", altchars=b"-_") if header.endswith("base64") else content])
+    except binascii.Error:
+        raise InputError(f"{name}: not valid base64.") from None
+
+
+def _download(url: str, seconds: float) -> Source:
+    too_slow = InputError(f"{url}: timed out; the server sent less than a megabyte in {seconds:g} s.")
+
+    def body(response: requests.Response) -> Iterator[bytes]:
+        # A socket's own timeout never fires on a server that trickles, so a timer closes the connection.
+        stream = response.iter_content(MIB)
+        while True:
+            timer, started = threading.Timer(seconds, response.raw.shutdown), time.monotonic()
+            timer.start()
+            try:
+                chunk = next(stream, None)
+            finally:
+                timer.cancel()
+                if time.monotonic() - started >= seconds:
+                    raise too_slow
+            if chunk is None:
+                return
+            yield chunk
+
+    try:
+        with requests.get(url, stream=True, timeout=seconds, headers={"User-Agent": "tpinfer"}) as response:
+            if not response.ok:
+                raise InputError(f"{url}: the server answered {response.status_code} {response.reason}.")
+            _check_size(url, int(response.headers.get("Content-Length", 0)))
+            return _spool(url, body(response))
+    except requests.Timeout:
+        raise too_slow from None
+    except requests.exceptions.ChunkedEncodingError:
+        raise InputError(f"{url}: the download is truncated; the connection closed early.") from None
+    except (OSError, ValueError) as error:
+        cause: BaseException = error
+        while inner := cause.__cause__ or cause.__context__:
+            cause = inner
+        raise InputError(f"{url}: could not be fetched: {cause}.") from None

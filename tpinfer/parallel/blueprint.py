@@ -1,0 +1,119 @@
+"""A model as its config describes it, before any weight is read."""
+
+import copy
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+
+from tpinfer.errors import InputError, first_line
+from tpinfer.kernels.weights import Packing
+from tpinfer.parallel import checkpoint, internals
+from tpinfer.parallel.blocks import find_blocks
+from tpinfer.parallel.hub import ModelFiles
+from tpinfer.parallel.partition import Block, Cut, Share, partition
+from tpinfer.parallel.quantization import read_quantization
+
+#: What to use in place of model types that Transformers does not know.
+ALTERNATIVES = {
+    "deepseek_vl_v2": "DeepSeek-VL2 runs only in DeepSeek's own package; a Qwen3-VL model does the same job here.",
+    "internvl_chat": "Use the repository whose name ends in -hf, such as OpenGVLab/InternVL3-14B-hf.",
+}
+
+
+def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
+    try:
+        raw = json.loads((files.folder / "config.json").read_bytes())
+        kind = raw["model_type"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"The config.json of {files.name} is not JSON with a model_type: {error}.") from None
+    if kind in ALTERNATIVES or (kind not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw)):
+        other = "It brings its own code, which --trust-remote-code allows." if "auto_map" in raw else ""
+        unknown = f"Transformers {transformers.__version__} cannot load {files.name}, whose type is {kind}."
+        raise InputError(f"{unknown} {ALTERNATIVES.get(kind, other)}".strip())
+    try:
+        return AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise InputError(f"The config of {files.name} cannot be used: {' '.join(str(error).split())}") from None
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What a rank holds of one parameter."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    cut: Cut | None
+    packing: Packing | None = None
+    groups: range = range(0)  # the columns of the stored scales that it needs
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], self.shape[-2] // self.packing.row_block, len(self.groups)) if self.packing else (0,)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize + math.prod(self.scale_shape) * 4
+
+
+class Blueprint:
+    def __init__(
+        self, files: ModelFiles, config: Any, dtype: torch.dtype, extra_plan: Mapping[str, str], trust_remote_code: bool
+    ) -> None:
+        self.files, self.config, self.dtype, self.trust_remote_code = files, config, dtype, trust_remote_code
+        self.quantization = read_quantization(getattr(config, "quantization_config", None))
+        self.skeleton = self.build()
+        self.tied = internals.tied_names(self.skeleton)
+        self.blocks: list[Block] = find_blocks(self.skeleton, extra_plan)
+        self.shapes = {name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)}
+
+    def build(self) -> Any:
+        """A new, unsplit model without weights."""
+        multimodal = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto_class = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+        if self.config.is_encoder_decoder:
+            raise InputError(f"{self.files.name} is an encoder-decoder model, and tpinfer runs decoder-only ones.")
+        try:
+            model = internals.build_empty(auto_class, copy.deepcopy(self.config), self.dtype, self.trust_remote_code)
+        except ValueError as error:
+            raise InputError(f"{self.files.name} is not a model that generates text: {first_line(error)}") from None
+        if (self.files.folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(self.files.folder)
+        return model
+
+    @cached_property
+    def pieces(self) -> dict[str, list[checkpoint.Piece]]:
+        return checkpoint.match(self.skeleton, checkpoint.read_headers(self.files.weight_files()), self.quantization)
+
+    def shares(self, ranks: int, rank: int) -> list[Share]:
+        return partition(self.blocks, ranks, rank)
+
+    def holdings(self, ranks: int, rank: int) -> dict[str, Holding]:
+        """Every parameter of one rank, a tied pair once."""
+        cuts = {name: cut for share in self.shares(ranks, rank) for name, cut in share.cuts().items()}
+        packed = self._packed()
+        return {name: self._holding(name, cuts.get(name), name in packed) for name in self.shapes if name not in self.tied}
+
+    def _packed(self) -> set[str]:
+        if self.quantization is None:
+            return set()
+        if self.files.has_weights():
+            return {name for name, pieces in self.pieces.items() if pieces[0].scales}
+        return self.quantization.declared(self.skeleton, self.blocks)
+
+    def _holding(self, name: str, cut: Cut | None, packed: bool) -> Holding:
+        whole, dtype = self.shapes[name]
+        shape = tuple(cut.length if cut and dim == cut.dim else size for dim, size in enumerate(whole))
+        if not packed or self.quantization is None:
+            return Holding(shape, dtype, cut)
+        rows = cut.spans if cut and cut.dim == len(whole) - 2 else (range(whole[-2]),)
+        columns = cut.spans[0] if cut and cut.dim == len(whole) - 1 else range(whole[-1])
+        packing, groups = self.quantization.packing(rows, columns, whole[-1])
+        stored = torch.uint8 if packing.format == "fp8" else torch.int32
+        return Holding((*shape[:-1], shape[-1] // packing.per_element), stored, cut, packing, groups)

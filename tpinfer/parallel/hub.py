@@ -1,0 +1,81 @@
+"""Finds a model's files, in a folder or on the hub, and fetches settings apart from weights."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from tpinfer import log
+from tpinfer.errors import InputError, TpinferError, first_line
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    #: The commit that the settings came from, which the weights must come from too. None for a local folder.
+    commit: str | None = None
+
+    def weight_files(self) -> list[Path]:
+        if not (self.folder / INDEX).exists():
+            return [self.folder / SINGLE]
+        try:
+            names = json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()
+        except (ValueError, KeyError) as error:
+            raise InputError(f"{self.folder / INDEX} is not an index of weights: {error}.") from None
+        return [self.folder / name for name in sorted(set(names))]
+
+    def has_weights(self) -> bool:
+        return all(path.exists() for path in self.weight_files())
+
+
+def fetch_settings(name: str, revision: str | None, with_code: bool) -> ModelFiles:
+    """Everything but the weights: a few megabytes, enough to check and plan a job."""
+    folder = Path(os.path.expanduser(name))
+    if folder.exists() or name.startswith(("/", ".", "~")):
+        if not folder.is_dir():
+            raise InputError(f"Model folder {name} {'is a file' if folder.exists() else 'does not exist'}.")
+        files = ModelFiles(name, folder)
+    else:
+        folder = _download(name, revision, SETTINGS + ["*.py"] * with_code, bars=False)
+        files = ModelFiles(name, folder, folder.name)
+    if not (folder / "config.json").exists():
+        raise InputError(f"{name} has no config.json, so it is not a Transformers model.")
+    return files
+
+
+def fetch_weights(files: ModelFiles, bars: bool) -> None:
+    if files.commit and not files.has_weights():
+        log.note(f"Downloading the weights of {files.name}")
+        _download(files.name, files.commit, [str(path.relative_to(files.folder)) for path in files.weight_files()], bars)
+    for path in files.weight_files():
+        if not path.exists():
+            raise InputError(f"{files.name} has no {path.name}. tpinfer reads weights in safetensors files.")
+
+
+def _download(name: str, revision: str | None, patterns: list[str], bars: bool) -> Path:
+    hide = not bars and not are_progress_bars_disabled()
+    if hide:
+        disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        raise InputError(f"Model {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"Model {name} has no revision {revision}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(f"Model {name} is neither a folder nor on the hub. If it is private, run `hf auth login`.") from None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
+        cause = first_line(error.__cause__ or error).rstrip(".")
+        raise InputError(f"Model {name} is not a folder or in the cache, and the hub did not serve it: {cause}.") from None
+    except OSError as error:
+        raise TpinferError(f"Model {name} could not be downloaded: {first_line(error)}.") from None
+    finally:
+        if hide:
+            enable_progress_bars()

@@ -1,0 +1,166 @@
+"""Ends the job, naming the rank at fault, when a rank fails, dies, freezes or never reaches a collective."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, NoReturn
+
+import psutil
+
+from tpinfer import log
+
+TICK = 0.25
+#: How long a rank may be silent once a connection has broken, which shows that one of them is gone.
+SUSPICION_SECONDS = 3.0
+
+
+class Peer(NamedTuple):
+    host: str
+    pid: int
+    #: Equal for ranks that can see each other's processes.
+    process_space: str
+
+
+class Beat(NamedTuple):
+    tick: int = 0
+    collectives: int = 0
+    waiting: bool = False
+    patient: bool = False
+    done: bool = False
+
+
+class Watchdog:
+    """Every rank posts a beat to the rendezvous store and reads the others'. That needs no collective to work."""
+
+    def __init__(self, store: Any, rank: int, peers: Sequence[Peer], timeout: float) -> None:
+        self.store, self.rank, self.peers, self.timeout = store, rank, peers, timeout
+        self.collectives, self.waiting, self.patient = 0, False, 0
+        self.beats, self.polls = [Beat()] * len(peers), 0
+        self.suspicious = False
+        self.closed, self.ending = threading.Event(), threading.Lock()
+        # Two threads, since a call to the store blocks when the process that hosts it is the frozen one.
+        self.threads = [threading.Thread(target=job, daemon=True) for job in (self._exchange, self._judge)]
+        for thread in self.threads:
+            thread.start()
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} on {self.peers[rank].host}"
+
+    def close(self) -> None:
+        self.closed.set()
+        self.threads[0].join(2)
+
+    def end_job(self, message: str, code: int = 1, culprit: int | None = None) -> NoReturn:
+        """Print `message` unless another rank has reported first, tell the others, and exit."""
+        self.ending.acquire()
+        claims: list[int] = []
+
+        def claim() -> None:
+            with suppress(RuntimeError):
+                claims.append(self.store.add("claims", 1))
+
+        _within(2, claim)
+        # With no store to ask, the first healthy rank speaks.
+        if claims == [1] or (not claims and (culprit is None or self.rank == int(culprit == 0))):
+            log.say(f"error: {message}")
+            if claims:
+                _within(1, lambda: (self.store.set("fault", str(code)), self.store.get("fault")))
+        time.sleep(2 * TICK)  # for the others to read it, or for the one who speaks to finish
+        os._exit(code)
+
+    def explain(self, error: Exception) -> NoReturn:
+        """A collective broke, which is a symptom. Give the cause a moment to show."""
+        self.suspicious = True
+        time.sleep(2 * SUSPICION_SECONDS)
+        self.end_job(f"A collective failed for {self.name(self.rank)}: {' '.join(str(error).split())[:400]}")
+
+    def check_neighbours(self) -> None:
+        """A process on this host that is gone need not be waited for."""
+        for rank, peer in enumerate(self.peers):
+            if peer.process_space == self.peers[self.rank].process_space and not self.beats[rank].done and _is_gone(peer.pid):
+                time.sleep(2 * TICK)  # its last beat, or its own report, may be on the way
+                if not self.beats[rank].done:
+                    cause = "It was killed or it crashed; the usual killer is a host that is out of memory."
+                    self.end_job(f"The job lost {self.name(rank)}. {cause}", culprit=rank)
+
+    def _exchange(self) -> None:
+        keys = [f"beat{rank}" for rank in range(len(self.peers))]
+        with suppress(RuntimeError):  # a lost store shows as silence
+            while True:
+                done = self.closed.is_set()
+                beat = Beat(self.polls + 1, self.collectives, self.waiting, self.patient > 0, done)
+                self.store.set(keys[self.rank], json.dumps(beat))
+                if self.store.check(["fault"]) and not self.ending.locked():
+                    os._exit(int(self.store.get("fault")))
+                if done:
+                    return
+                if self.polls or self.store.check(keys):
+                    self.beats = [Beat(*json.loads(value)) for value in self.store.multi_get(keys)]
+                    self.polls += 1
+                self.closed.wait(TICK)
+
+    def _judge(self) -> None:
+        # Time is counted in this thread's own ticks, so that suspending the whole job is not a stall.
+        seen, silent = self.beats, [0.0] * len(self.peers)
+        collectives, waited = -1, 0.0
+        while not self.closed.wait(TICK):
+            beats = self.beats
+            silent = [0 if new != old or new.done else quiet + TICK for new, old, quiet in zip(beats, seen, silent)]
+            stuck = self.waiting and self.collectives == collectives and not any(beat.patient for beat in beats)
+            seen, collectives, waited = beats, self.collectives, waited + TICK if stuck else 0
+            limit = SUSPICION_SECONDS if self.suspicious else max(self.timeout, SUSPICION_SECONDS)
+            if self.waiting or not silent[self.rank]:  # rank 0 may have finished, and taken the store with it
+                self.check_neighbours()
+            if silent[self.rank] >= limit and self.waiting:
+                self._blame(0, f"has been silent for {limit:g} s. It is frozen, or its host cannot be reached")
+            for rank, beat in enumerate(beats):
+                if silent[rank] >= limit and silent[self.rank] < 1:
+                    self._blame(rank, f"has been silent for {limit:g} s. It is frozen, or its host cannot be reached")
+                if beat.done and beat.collectives < collectives and waited >= 1:
+                    self._blame(rank, "has exited while the others wait for it. Every rank must make the same calls")
+            if waited >= limit + 1:  # silence, the surer sign, gets its turn first
+                late = [rank for rank, beat in enumerate(beats) if not beat.waiting or beat.collectives < collectives]
+                if late:
+                    self._blame(late[0], f"has kept the others waiting for {limit:g} s. If it is only slow, raise --timeout")
+                self.end_job(f"Every rank has waited in one collective for {limit:g} s. {NETWORK_ADVICE}")
+
+    def _blame(self, rank: int, what: str) -> NoReturn:
+        self.end_job(f"The job stalled: {self.name(rank)} {what}.", culprit=rank)
+
+
+NETWORK_ADVICE = (
+    "Check the firewall, NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, and try NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1."
+)
+
+
+def _is_gone(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _within(seconds: float, job: Callable[[], object]) -> None:
+    thread = threading.Thread(target=job, daemon=True)
+    thread.start()
+    thread.join(seconds)
+
+
+@contextmanager
+def deadline(seconds: float, message: Callable[[], str]) -> Iterator[None]:
+    """End this process if the block takes too long. For calls that block in C++, before any watchdog runs."""
+
+    def expire() -> None:
+        log.say(f"error: {message()}")
+        os._exit(1)
+
+    timer = threading.Timer(seconds, expire)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

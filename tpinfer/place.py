@@ -1,0 +1,60 @@
+"""Where this process stands in the job, as torchrun or srun tells it."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+
+from tpinfer.errors import InputError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def under_srun() -> bool:
+    # A batch shell has SLURM_PROCID too, and the shell that salloc opens is a step with a reserved number.
+    return int(os.environ.get("SLURM_STEP_ID", -1)) in range(2**31)
+
+
+def current_place() -> Place:
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        return Place(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)))
+    if under_srun():
+        tasks = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
+        return Place(int(env["SLURM_PROCID"]), sum(tasks), int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])])
+    return Place()
+
+
+def tasks_per_node(text: str) -> list[int]:
+    """Expand SLURM's notation: `2(x2),1` is [2, 2, 1]."""
+    return [int(tasks) for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(nodes or 1))]
+
+
+def meeting_point() -> tuple[str, int]:
+    """The host and port at which the ranks find each other."""
+    env = os.environ
+    host, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
+    if under_srun():
+        # A node's SLURM name need not resolve; its NodeAddr does, since SLURM itself connects to it.
+        if not host:
+            node = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
+            host = re.findall(r"NodeAddr=(\S+)", _scontrol("node", node))[0]
+        # Below the range that Linux hands to outgoing connections, and distinct for jobs that share a node.
+        port = port or str(15000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 14000)
+    if not host or not (port or "").isdecimal():
+        raise InputError("Several processes need MASTER_ADDR and a numeric MASTER_PORT to meet at. Set both.")
+    return host, int(port or 0)
+
+
+def _scontrol(*what: str) -> str:
+    try:
+        return subprocess.run(["scontrol", "show", *what], capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(f"scontrol could not name the first node ({error}). Set MASTER_ADDR.") from None

@@ -1,0 +1,1 @@
+"""Memory for each rank, worked out without weights, and advice."""
