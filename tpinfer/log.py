@@ -65,7 +65,9 @@ class Progress:
         elif (now := time.monotonic()) - self.logged >= LOG_INTERVAL:
             self.logged = now
             form = "{percentage:.0f}% ({n_fmt}/{total_fmt}), {remaining} left"
-            note(f"{self.label}: {tqdm.format_meter(self.done, elapsed=now - self.started, bar_format=form, **self.style)}")
+            note(
+                f"{self.label}: {tqdm.format_meter(self.done, elapsed=now - self.started, bar_format=form, **self.style)}"
+            )
 
     def close(self) -> None:
         if self.bar is not None:

@@ -123,7 +123,10 @@ class ModelOptions(Options):
     revision: str | None = option(name, "R", "branch, tag or commit on the hub")
     trust_remote_code: bool = switch("allow Python code that comes with the model")
     dtype: str = option(
-        choice("auto", "bfloat16", "float16", "float32"), "auto|bfloat16|float16|float32", "auto follows the checkpoint", "auto"
+        choice("auto", "bfloat16", "float16", "float32"),
+        "auto|bfloat16|float16|float32",
+        "auto follows the checkpoint",
+        "auto",
     )
     device: str = option(choice("auto", "cuda", "cpu"), "auto|cuda|cpu", "auto takes GPUs if there are any", "auto")
     kernels: str = option(choice("auto", "torch"), "auto|torch", "torch avoids tpinfer's own kernels", "auto")
@@ -167,7 +170,9 @@ class MediaOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.video_end is not None and self.video_end <= (self.video_start or 0):
-            raise InputError(f"--video-end ({self.video_end:g} s) must come after the start ({self.video_start or 0:g} s).")
+            raise InputError(
+                f"--video-end ({self.video_end:g} s) must come after the start ({self.video_start or 0:g} s)."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

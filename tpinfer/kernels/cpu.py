@@ -27,7 +27,11 @@ class _Matrix(ctypes.Structure):
         self.keep = weight  # the pointers are good for as long as it lives
         if weight.packing and weight.scales is not None:
             self.scales, self.groups = weight.scales.data_ptr(), weight.scales.shape[-1]
-            self.row_block, self.group, self.phase = weight.packing.row_block, weight.packing.group, weight.packing.phase
+            self.row_block, self.group, self.phase = (
+                weight.packing.row_block,
+                weight.packing.group,
+                weight.packing.phase,
+            )
         self.format = FORMATS[weight.packing.format if weight.packing else weight.data.dtype]
 
 
@@ -53,7 +57,14 @@ class CpuKernels(Kernels):
             if torch_wins and tokens >= MANY_TOKENS:
                 return F.linear(x, weight.data, bias)
             x = x.contiguous()
-            call(ctypes.byref(matrix), None if shift is None else shift.data_ptr(), FORMATS[x.dtype], x.data_ptr(), tokens, y.data_ptr())
+            call(
+                ctypes.byref(matrix),
+                None if shift is None else shift.data_ptr(),
+                FORMATS[x.dtype],
+                x.data_ptr(),
+                tokens,
+                y.data_ptr(),
+            )
             return y
 
         return run
@@ -70,7 +81,16 @@ class CpuKernels(Kernels):
                 return twin(x, ids, gains)
             x, ids, gains = x.contiguous(), ids.long().contiguous(), gains.to(x.dtype).contiguous()
             y = torch.empty_like(x)
-            call(*map(ctypes.byref, matrices), count, FORMATS[x.dtype], x.data_ptr(), *ids.shape, ids.data_ptr(), gains.data_ptr(), y.data_ptr())
+            call(
+                *map(ctypes.byref, matrices),
+                count,
+                FORMATS[x.dtype],
+                x.data_ptr(),
+                *ids.shape,
+                ids.data_ptr(),
+                gains.data_ptr(),
+                y.data_ptr(),
+            )
             return y
 
         return run

@@ -66,7 +66,13 @@ class TritonKernels(Kernels):
 
 
 def _matmul(
-    x: Tensor, weight: Weight, mode: object, count: int, routing: tuple[Tensor, ...] = (), fan: int = 1, gated: bool = False
+    x: Tensor,
+    weight: Weight,
+    mode: object,
+    count: int,
+    routing: tuple[Tensor, ...] = (),
+    fan: int = 1,
+    gated: bool = False,
 ) -> Tensor:
     width = weight.rows // 2 if gated else weight.rows
     if not weight.data.numel():  # with more ranks than blocks of width, a rank can hold none

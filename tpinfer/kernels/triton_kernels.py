@@ -77,13 +77,17 @@ def grouped_matmul(  # type: ignore[no-untyped-def]
         b = weight_tile(w, scales, rows, ks, mask, K, groups, phase, FORMAT, ROW_BLOCK, GROUP, x.dtype.element_ty)
         first = tl.dot(a, b, first, input_precision="ieee")
         if GATED:
-            b = weight_tile(w, scales, rows + N, ks, mask, K, groups, phase, FORMAT, ROW_BLOCK, GROUP, x.dtype.element_ty)
+            b = weight_tile(
+                w, scales, rows + N, ks, mask, K, groups, phase, FORMAT, ROW_BLOCK, GROUP, x.dtype.element_ty
+            )
             second = tl.dot(a, b, second, input_precision="ieee")
     if GATED:
         first = first / (1.0 + tl.exp(-first)) * second
     elif MODE != DENSE:
         first = first * tl.load(gains + pairs, mask=live, other=0.0).to(tl.float32)[:, None]
-    tl.store(y + (pairs * N)[:, None] + ns[None, :], first.to(y.dtype.element_ty), mask=live[:, None] & (ns < N)[None, :])
+    tl.store(
+        y + (pairs * N)[:, None] + ns[None, :], first.to(y.dtype.element_ty), mask=live[:, None] & (ns < N)[None, :]
+    )
 
 
 @triton.jit

@@ -16,7 +16,9 @@ __all__ = ["Clip", "Media", "Picture", "Sample", "Source", "open_media"]
 def open_media(location: Any, frame_rate: float | None = None, timeout: float | None = None) -> Media:
     """Open a path, URL, PIL image, folder or list of frames. The content decides the kind, never the name."""
     if isinstance(location, Sequence) and not isinstance(location, str | bytes):
-        return FrameList(f"a list of {len(location)} frames", [open_source(frame, timeout) for frame in location], frame_rate)
+        return FrameList(
+            f"a list of {len(location)} frames", [open_source(frame, timeout) for frame in location], frame_rate
+        )
     if (path := local_path(location)) and Path(path).is_dir():
         return FrameList(str(location), [open_source(file, timeout) for file in frame_files(Path(path))], frame_rate)
     source = open_source(location, timeout)

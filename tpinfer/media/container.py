@@ -63,7 +63,9 @@ def check_complete(name: str, container: Any, stream: Any, last_end: float) -> N
         promised = float((stream.duration or 0) * stream.time_base)
     else:
         # FFmpeg shortens an AVI's duration to suit the file's size, but leaves its frame count.
-        promised = float(stream.frames * stream.time_base) if kind == "avi" else (container.duration or 0) / av.time_base
+        promised = (
+            float(stream.frames * stream.time_base) if kind == "avi" else (container.duration or 0) / av.time_base
+        )
         cut = kind.startswith(("matroska", "avi", "flv")) and last_end < promised - min(1.0, max(0.2, promised / 20))
     if cut:
         raise InputError(f"{name}: the video is truncated; it stops at {last_end:.1f} s of {promised:.1f} s.")

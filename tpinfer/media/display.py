@@ -54,8 +54,12 @@ class ToneMapper:
             return frame
         if self.graph is None:
             self.graph = graph = av.filter.Graph()
-            source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 1000))
-            graph.link_nodes(source, graph.add("scale", TONE_MAP), graph.add("format", "rgb24"), graph.add("buffersink"))
+            source = graph.add_buffer(
+                width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 1000)
+            )
+            graph.link_nodes(
+                source, graph.add("scale", TONE_MAP), graph.add("format", "rgb24"), graph.add("buffersink")
+            )
             graph.configure()
         self.graph.push(frame)
         return self.graph.pull()

@@ -79,4 +79,6 @@ def _is_picture(file: Path) -> bool:
 
 def natural_order(path: Path) -> tuple[list[str | int], str]:
     """frame2 before frame10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path).casefold()))], str(path)
+    return [
+        int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path).casefold()))
+    ], str(path)

@@ -13,7 +13,15 @@ SHEET_WIDTH, LABEL_HEIGHT, GAP = 2400, 20, 4
 def save_sheet(path: str, frames: Iterable[tuple[str, Image.Image]], count: int) -> None:
     columns = math.ceil(math.sqrt(count))
     side = max(64, min(480, SHEET_WIDTH // columns))
-    cells = [(label, ImageOps.contain(image, (side, side)) if min(image.size) * side >= max(image.size) else image.resize((side, side))) for label, image in frames]
+    cells = [
+        (
+            label,
+            ImageOps.contain(image, (side, side))
+            if min(image.size) * side >= max(image.size)
+            else image.resize((side, side)),
+        )
+        for label, image in frames
+    ]
     width = max(side // 2, *(image.width for _, image in cells)) + GAP
     height = max(image.height for _, image in cells) + LABEL_HEIGHT + GAP
     sheet = Image.new("RGB", (columns * width + GAP, math.ceil(count / columns) * height + GAP), "#202020")

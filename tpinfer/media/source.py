@@ -119,7 +119,9 @@ def _data_url(url: str) -> Source:
     header, _, payload = url.partition(",")
     name, content = f"{header[:40]},...", unquote_to_bytes(payload)
     try:
-        return _spool(name, [base64.b64decode(content + b"==", altchars=b"-_") if header.endswith("base64") else content])
+        return _spool(
+            name, [base64.b64decode(content + b"==", altchars=b"-_") if header.endswith("base64") else content]
+        )
     except binascii.Error:
         raise InputError(f"{name}: not valid base64.") from None
 

@@ -66,8 +66,10 @@ class Video(Clip):
 
     @property
     def samples(self) -> list[Sample]:  # type: ignore[override]
-        scale = float(self.tick)
-        return [Sample((mark - self.origin) * scale, mark) for mark in sorted(self.marks) if mark >= self.origin]
+        above, below = self.tick.as_integer_ratio()
+        return [
+            Sample((mark - self.origin) * above / below, mark) for mark in sorted(self.marks) if mark >= self.origin
+        ]
 
     def count(self, start: float, end: float) -> int:
         if not self.listed and (end - start) * self.rate > SHORT:
@@ -109,7 +111,11 @@ class Video(Clip):
                 if self.in_order:
                     mark = packet.dts if container.format.name == "avi" else count * step
                 count += 1
-                if packet.is_corrupt or (mark is None and not packet.is_discard) or _skips_data(container, previous, packet):
+                if (
+                    packet.is_corrupt
+                    or (mark is None and not packet.is_discard)
+                    or _skips_data(container, previous, packet)
+                ):
                     raise self._damaged(mark if mark is not None else max(self.marks, default=0))
                 if not packet.is_discard:
                     self.marks.add(mark)
@@ -177,7 +183,11 @@ class Video(Clip):
 
 def _skips_data(container: Any, previous: Any, packet: Any) -> bool:
     """Matroska's demuxer steps over damage in silence. It shows as bytes and time that no packet accounts for."""
-    if previous is None or not container.format.name.startswith("matroska") or None in (previous.pts, previous.pos, packet.pos):
+    if (
+        previous is None
+        or not container.format.name.startswith("matroska")
+        or None in (previous.pts, previous.pos, packet.pos)
+    ):
         return False
     lost_time = packet.pts * packet.time_base - previous.pts * previous.time_base
     return bool(packet.pos - previous.pos - previous.size > 512 + previous.size // 2 and lost_time > 0.25)

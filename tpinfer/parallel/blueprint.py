@@ -33,7 +33,9 @@ def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
         kind = raw["model_type"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"The config.json of {files.name} is not JSON with a model_type: {error}.") from None
-    if kind in ALTERNATIVES or (kind not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw)):
+    if kind in ALTERNATIVES or (
+        kind not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw)
+    ):
         other = "It brings its own code, which --trust-remote-code allows." if "auto_map" in raw else ""
         unknown = f"Transformers {transformers.__version__} cannot load {files.name}, whose type is {kind}."
         raise InputError(f"{unknown} {ALTERNATIVES.get(kind, other)}".strip())
@@ -71,7 +73,9 @@ class Blueprint:
         self.skeleton = self.build()
         self.tied = internals.tied_names(self.skeleton)
         self.blocks: list[Block] = find_blocks(self.skeleton, extra_plan)
-        self.shapes = {name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)}
+        self.shapes = {
+            name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)
+        }
 
     def build(self) -> Any:
         """A new, unsplit model without weights."""
@@ -98,7 +102,9 @@ class Blueprint:
         """Every parameter of one rank, a tied pair once."""
         cuts = {name: cut for share in self.shares(ranks, rank) for name, cut in share.cuts().items()}
         packed = self._packed()
-        return {name: self._holding(name, cuts.get(name), name in packed) for name in self.shapes if name not in self.tied}
+        return {
+            name: self._holding(name, cuts.get(name), name in packed) for name in self.shapes if name not in self.tied
+        }
 
     def _packed(self) -> set[str]:
         if self.quantization is None:

@@ -129,8 +129,12 @@ def _check_shape(piece: Piece, shape: tuple[int, ...], quantization: Quantizatio
         blocks = (-(-rows // quantization.block_rows), -(-columns // (quantization.group or columns)))
         wanted = [(piece.values, (*lead, rows, columns // per_word)), (piece.scales, (*lead, *blocks))]
     elif len(shape) > 1 and piece.values.dtype not in (*FLOATS, "I64", "BOOL"):
-        raise InputError(f"Tensor {piece.values.key} is stored as {piece.values.dtype}, which the config does not explain.")
+        raise InputError(
+            f"Tensor {piece.values.key} is stored as {piece.values.dtype}, which the config does not explain."
+        )
     for tensor, expected in wanted:
         if tensor.shape != expected:
             on_disk = tensor.flipped().shape if tensor.transposed else tensor.shape
-            raise InputError(f"Tensor {tensor.key} has shape {list(on_disk)}, and the config calls for {list(expected)}.")
+            raise InputError(
+                f"Tensor {tensor.key} has shape {list(on_disk)}, and the config calls for {list(expected)}."
+            )

@@ -15,17 +15,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpinfer import log
-from tpinfer.errors import InputError, TpinferError, first_line
+from tpinfer.errors import InputError, Stopped, TpinferError, first_line
 from tpinfer.kernels.native import FORMATS
 from tpinfer.options import ModelOptions
 from tpinfer.parallel import machine, shared_memory
-from tpinfer.parallel.watchdog import NETWORK_ADVICE, Peer, Watchdog, deadline
+from tpinfer.parallel.watchdog import JOIN_SECONDS, NETWORK_ADVICE, STALL_SECONDS, Peer, Watchdog, deadline
 from tpinfer.place import Place, current_place, meeting_point
 
 T = TypeVar("T")
 
-STALL_SECONDS = 300.0
-JOIN_SECONDS = 90.0
 #: torch's own timeout blames the rank that waits and cannot tell a download from a stall, so the watchdog decides.
 NEVER = timedelta(days=7)
 
@@ -41,6 +39,8 @@ class Group:
         self.memory: shared_memory.SharedMemory | None = None
         self.control: Any = None  # gloo, for Python objects, so that they never wait behind GPU work
         self.owns_default_group = False
+        #: A signal handler sets this, and the ranks stop together at their next step.
+        self.stop_signal = 0
 
     def connect(self, timeout: float | None, use_shared_memory: bool) -> None:
         store = self._meet(timeout or JOIN_SECONDS) if self.size > 1 else None
@@ -82,7 +82,9 @@ class Group:
                     host, port = meeting_point()
                     where = f"{host}:{port}"
                     hosts_it = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-                    base = dist.TCPStore(host, port, self.size, hosts_it, NEVER, wait_for_workers=False, multi_tenant=True)
+                    base = dist.TCPStore(
+                        host, port, self.size, hosts_it, NEVER, wait_for_workers=False, multi_tenant=True
+                    )
                 prefix = f"tpinfer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
                 store = dist.PrefixStore(prefix, base.clone())  # a connection of its own, never blocked by torch's
                 store.set(f"here{self.rank}", "")
@@ -97,13 +99,19 @@ class Group:
                 self._check_devices()
                 self.all_reduce(torch.ones(1, device=self.device)).item()
             except RuntimeError as error:
-                raise TpinferError(f"The ranks could not meet at {where}: {first_line(error)}. {NETWORK_ADVICE}") from None
+                raise TpinferError(
+                    f"The ranks could not meet at {where}: {first_line(error)}. {NETWORK_ADVICE}"
+                ) from None
         return store
 
     def _check_devices(self) -> None:
-        cards = self.gather(str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else None)
+        cards = self.gather(
+            str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else None
+        )
         if any(cards) and (None in cards or len(set(cards)) < self.size):
-            error = InputError(f"{self.size} ranks need a GPU each, and they have {len(set(cards) - {None})} between them.")
+            error = InputError(
+                f"{self.size} ranks need a GPU each, and they have {len(set(cards) - {None})} between them."
+            )
             error.shared = True
             raise error
 
@@ -123,7 +131,9 @@ class Group:
         try:
             return collective(*args, **kwargs)
         except RuntimeError as error:
-            if self.device.type == "cuda" and (isinstance(error, torch.OutOfMemoryError) or torch.cuda.is_current_stream_capturing()):
+            if self.device.type == "cuda" and (
+                isinstance(error, torch.OutOfMemoryError) or torch.cuda.is_current_stream_capturing()
+            ):
                 raise
             watchdog.explain(error)
         finally:
@@ -182,7 +192,10 @@ class Group:
         return self.share(result)
 
     def raise_any(self, failure: TpinferError | None) -> None:
-        failures = self.gather(failure and (type(failure), failure.args, self.host))
+        """Raise, on every rank, the signal that any has had or else the first rank's failure."""
+        signals, failures = zip(*self.gather((self.stop_signal, failure and (type(failure), failure.args, self.host))))
+        if any(signals):
+            raise Stopped(max(signals))
         for rank, failed in enumerate(failures):
             if failed:
                 kind, args, host = failed

@@ -53,7 +53,9 @@ def fetch_settings(name: str, revision: str | None, with_code: bool) -> ModelFil
 def fetch_weights(files: ModelFiles, bars: bool) -> None:
     if files.commit and not files.has_weights():
         log.note(f"Downloading the weights of {files.name}")
-        _download(files.name, files.commit, [str(path.relative_to(files.folder)) for path in files.weight_files()], bars)
+        _download(
+            files.name, files.commit, [str(path.relative_to(files.folder)) for path in files.weight_files()], bars
+        )
     for path in files.weight_files():
         if not path.exists():
             raise InputError(f"{files.name} has no {path.name}. tpinfer reads weights in safetensors files.")
@@ -66,14 +68,20 @@ def _download(name: str, revision: str | None, patterns: list[str], bars: bool) 
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError:
-        raise InputError(f"Model {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
+        raise InputError(
+            f"Model {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from None
     except errors.RevisionNotFoundError:
         raise InputError(f"Model {name} has no revision {revision}.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise InputError(f"Model {name} is neither a folder nor on the hub. If it is private, run `hf auth login`.") from None
+        raise InputError(
+            f"Model {name} is neither a folder nor on the hub. If it is private, run `hf auth login`."
+        ) from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
         cause = first_line(error.__cause__ or error).rstrip(".")
-        raise InputError(f"Model {name} is not a folder or in the cache, and the hub did not serve it: {cause}.") from None
+        raise InputError(
+            f"Model {name} is not a folder or in the cache, and the hub did not serve it: {cause}."
+        ) from None
     except OSError as error:
         raise TpinferError(f"Model {name} could not be downloaded: {first_line(error)}.") from None
     finally:

@@ -97,7 +97,12 @@ def is_experts(module: nn.Module) -> bool:
 
 def has_plain_experts(module: Any) -> bool:
     unusual = module.is_transposed or module.has_bias or module.has_post_expert_norm
-    return type(module)._apply_gate is moe._default_apply_gate and module.has_gate and module.is_concatenated and not unusual
+    return (
+        type(module)._apply_gate is moe._default_apply_gate
+        and module.has_gate
+        and module.is_concatenated
+        and not unusual
+    )
 
 
 def set_attention(config: Any, name: str) -> None:
@@ -121,5 +126,18 @@ def rebind_forward(module: nn.Module, replacements: Mapping[str, Any]) -> None:
 
 def text_marker(tokenizer: Any, template: str, placeholders: Iterable[str]) -> Callable[[Any], Any]:
     """A function that marks control tokens in user text, for `sanitize_control_tokens` to encode as plain text."""
-    pattern, _ = chat_template_utils._get_control_token_patterns((*tokenizer._get_control_tokens(template), *placeholders))
+    pattern, _ = chat_template_utils._get_control_token_patterns(
+        (*tokenizer._get_control_tokens(template), *placeholders)
+    )
     return lambda value: chat_template_utils.mark_control_tokens(value, pattern)
+
+
+def process(processor: Any, kind: str, media: Any, **settings: Any) -> tuple[Any, str]:
+    """One image or video through the processor, with its own defaults: the tensors, and its text in the prompt."""
+    merged = processor._merge_kwargs(return_tensors="pt")[f"{kind}s_kwargs"] | settings
+    inputs, texts = (
+        processor._process_images([[media]], **merged)
+        if kind == "image"
+        else processor._process_videos([media], **merged)
+    )
+    return inputs, texts[0]

@@ -59,7 +59,9 @@ def _untie_if_different(blueprint: Blueprint, reader: SliceReader) -> None:
                 del blueprint.tied[second]
 
 
-def _fill(values: Tensor, scales: Tensor, holding: Holding, piece: Piece, blueprint: Blueprint, reader: SliceReader) -> None:
+def _fill(
+    values: Tensor, scales: Tensor, holding: Holding, piece: Piece, blueprint: Blueprint, reader: SliceReader
+) -> None:
     if piece.zeros:
         _check_gptq(piece, holding, reader)
     for here, there in _overlaps(holding, piece):
@@ -107,4 +109,6 @@ def _check_gptq(piece: Piece, holding: Holding, reader: SliceReader) -> None:
     if piece.column_groups:
         groups = reader.view(piece.column_groups)
         if not bool((groups == torch.arange(len(groups)) // holding.packing.group).all()):
-            raise InputError(f"Tensor {piece.column_groups.key} reorders columns (desc_act), which tpinfer does not read.")
+            raise InputError(
+                f"Tensor {piece.column_groups.key} reorders columns (desc_act), which tpinfer does not read."
+            )

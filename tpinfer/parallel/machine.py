@@ -1,5 +1,6 @@
 """This rank's device, its share of the cores, and its memory."""
 
+import ctypes
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -32,7 +33,9 @@ def choose_device(place: Place, wanted: str) -> torch.device:
 
 def check_enough_gpus(ranks: int, gpus: int) -> None:
     if 0 < gpus < ranks:
-        raise InputError(f"{ranks} ranks need a GPU each, and this node has {plural(gpus, 'GPU')}. Start at most {gpus}.")
+        raise InputError(
+            f"{ranks} ranks need a GPU each, and this node has {plural(gpus, 'GPU')}. Start at most {gpus}."
+        )
 
 
 def thread_count_is_users() -> bool:
@@ -64,8 +67,19 @@ def host_memory() -> tuple[int, int]:
     return free, total
 
 
+def return_free_memory() -> None:
+    """glibc keeps what has been freed, where it still counts against the process."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def settled_bytes() -> int:
+    """What this process holds, less what is only waiting to be reused."""
+    return_free_memory()
+    return resident_bytes()
 
 
 def peak_bytes(device: torch.device) -> int:

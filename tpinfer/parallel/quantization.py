@@ -35,7 +35,11 @@ class Quantization:
     def declared(self, model: Any, blocks: list[Block]) -> set[str]:
         """The packed parameters according to the config, for planning before the checkpoint is at hand."""
         decoder = set(model.get_decoder().modules())
-        names = {f"{name}.weight" for name, module in model.named_modules() if module in decoder and type(module) is nn.Linear}
+        names = {
+            f"{name}.weight"
+            for name, module in model.named_modules()
+            if module in decoder and type(module) is nn.Linear
+        }
         names.update(layout.parameter for block in blocks if block.kind == "experts" for layout in block.layouts)
         return {name for name in names if not any(re.search(pattern, name) for pattern in self.skipped)}
 

@@ -39,7 +39,9 @@ class SliceReader:
             self.file, self.handle, self.mapped = stored.file, safe_open(stored.file, "pt"), 0
         whole = self.handle.get_slice(stored.key)[...]
         part = (whole.mT if stored.transposed else whole)[index]
-        self.mapped += (1 + sum((size - 1) * step for size, step in zip(part.shape, part.stride()))) * part.element_size()
+        self.mapped += (
+            1 + sum((size - 1) * step for size, step in zip(part.shape, part.stride()))
+        ) * part.element_size()
         return part.view(torch.uint8) if stored.dtype == "F8_E4M3" else part
 
     def copy(self, target: Tensor, stored: Stored, index: tuple[slice, ...]) -> None:

@@ -26,7 +26,9 @@ def use_weight_kernels(model: nn.Module, kernels: Kernels, every_linear: bool) -
                 activation = F.silu
             else:
                 log.note_once(f"Experts with {type(activation).__name__} run on the slower torch path.")
-            module.forward = kernels.experts(Weight.of(module, "gate_up_proj"), Weight.of(module, "down_proj"), activation)
+            module.forward = kernels.experts(
+                Weight.of(module, "gate_up_proj"), Weight.of(module, "down_proj"), activation
+            )
         elif type(module) is nn.Linear and (every_linear or hasattr(module, "weight_packing")):
             module.forward = kernels.linear(Weight.of(module), module.bias)
 

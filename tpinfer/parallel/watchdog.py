@@ -12,6 +12,7 @@ import psutil
 
 from tpinfer import log
 
+STALL_SECONDS, JOIN_SECONDS = 300.0, 90.0
 TICK = 0.25
 #: How long a rank may be silent once a connection has broken, which shows that one of them is gone.
 SUSPICION_SECONDS = 3.0
@@ -80,7 +81,11 @@ class Watchdog:
     def check_neighbours(self) -> None:
         """A process on this host that is gone need not be waited for."""
         for rank, peer in enumerate(self.peers):
-            if peer.process_space == self.peers[self.rank].process_space and not self.beats[rank].done and _is_gone(peer.pid):
+            if (
+                peer.process_space == self.peers[self.rank].process_space
+                and not self.beats[rank].done
+                and _is_gone(peer.pid)
+            ):
                 time.sleep(2 * TICK)  # its last beat, or its own report, may be on the way
                 if not self.beats[rank].done:
                     cause = "It was killed or it crashed; the usual killer is a host that is out of memory."
@@ -124,7 +129,9 @@ class Watchdog:
             if waited >= limit + 1:  # silence, the surer sign, gets its turn first
                 late = [rank for rank, beat in enumerate(beats) if not beat.waiting or beat.collectives < collectives]
                 if late:
-                    self._blame(late[0], f"has kept the others waiting for {limit:g} s. If it is only slow, raise --timeout")
+                    self._blame(
+                        late[0], f"has kept the others waiting for {limit:g} s. If it is only slow, raise --timeout"
+                    )
                 self.end_job(f"Every rank has waited in one collective for {limit:g} s. {NETWORK_ADVICE}")
 
     def _blame(self, rank: int, what: str) -> NoReturn:

@@ -1,0 +1,79 @@
+"""The entry point of every rank: picks the command, and turns failures into one line and an exit code."""
+
+import os
+import sys
+import traceback
+import warnings
+from importlib import import_module
+from typing import TextIO
+
+from tpinfer import log
+from tpinfer.cli import signals
+from tpinfer.cli.arguments import Arguments, GeneralOptions, help_text, parse
+from tpinfer.errors import Stopped, TpinferError, first_line
+from tpinfer.place import current_place
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        arguments = parse(sys.argv[1:] if argv is None else argv)
+    except TpinferError as error:
+        return report(error)
+    if arguments.wants_help:
+        if current_place().rank == 0:
+            print(help_text(arguments.command))
+        return 0
+    prepare_process(GeneralOptions.pick(arguments.values).verbose)
+    code = _dispatch(arguments, _take_stdout())
+    if group := sys.modules.get("tpinfer.parallel.group"):
+        group.leave()
+    return code if current_place().local_rank == 0 else 0
+
+
+def report(error: TpinferError) -> int:
+    """For an error that every rank has.
+
+    Only each node's first rank exits with the code. Were another to fail first, torchrun could kill rank 0 unheard.
+    """
+    log.note(str(error) if isinstance(error, Stopped) else f"error: {error}")
+    return error.exit_code if current_place().local_rank == 0 else 0
+
+
+def _dispatch(arguments: Arguments, out: TextIO) -> int:
+    try:
+        return int(import_module(f"tpinfer.cli.{arguments.command}").main(arguments, out))
+    except BrokenPipeError:
+        return 0
+    except Exception as error:
+        if log.verbose:
+            traceback.print_exc()
+        watchdog = signals.watchdog()
+        if isinstance(error, TpinferError) and (error.shared or watchdog is None):
+            return report(error)
+        message, code = f"{type(error).__name__}: {first_line(error)} (--verbose shows where)", 1
+        if isinstance(error, TpinferError):
+            message, code = str(error), error.exit_code
+        if watchdog:
+            watchdog.end_job(f"The job failed at {watchdog.name(watchdog.rank)}: {message}", code)
+        log.say(f"error: {message}")
+        sys.exit(code)
+
+
+def _take_stdout() -> TextIO:
+    """Keep stdout for the answer. Whatever a library prints there, from C++ too, goes to stderr."""
+    out = open(os.dup(1) if current_place().rank == 0 else os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
+    os.dup2(2, 1)
+    return out
+
+
+def prepare_process(verbose: bool) -> None:
+    signals.install()
+    log.verbose = verbose
+    if not verbose:
+        warnings.simplefilter("ignore")
+        for name, value in {
+            "TRANSFORMERS_VERBOSITY": "error",
+            "HF_HUB_VERBOSITY": "error",
+            "TORCH_CPP_LOG_LEVEL": "FATAL",
+        }.items():
+            os.environ.setdefault(name, value)

@@ -1,0 +1,139 @@
+"""Whether a job would fit, from the config and the files' headers."""
+
+import json
+from dataclasses import asdict, replace
+from typing import TextIO
+
+
+from tpinfer import log
+from tpinfer.cli import inputs
+from tpinfer.cli.arguments import Arguments, GeneralOptions
+from tpinfer.engine import adapt
+from tpinfer.errors import DoesNotFit, InputError
+from tpinfer.families import open_family
+from tpinfer.families.base import Family
+from tpinfer.families.compose import Library, compose, describe, remark_on_sampling
+from tpinfer.families.messages import Turn, media_parts
+from tpinfer.families.prompt import Prompt
+from tpinfer.log import GIB
+from tpinfer.options import EngineOptions, ModelOptions, Sampling
+from tpinfer.parallel import hub, machine
+from tpinfer.place import current_place
+from tpinfer.planner.advice import Case, advise
+from tpinfer.planner.choose import choose_model
+from tpinfer.planner.job import context_limit
+from tpinfer.planner.memory import Plan
+from tpinfer.planner.target import Target, capped, card_limit, host_limit, host_target
+
+#: Planned when there is neither a prompt nor --max-model-len.
+DEFAULT_CONTEXT = 8192
+#: What a tokenizer holds for each token of its vocabulary, for when there is none to load.
+TOKENIZER_BYTES = 900
+BAR = 20
+
+
+def main(arguments: Arguments, out: TextIO) -> int:
+    if current_place().rank:
+        return 0
+    values = arguments.values
+    model_options, options, general = ModelOptions.pick(values), EngineOptions.pick(values), GeneralOptions.pick(values)
+    turns = (
+        inputs.conversation(arguments)
+        if arguments.inputs or values.keys() & {"prompt", "prompt_file", "messages"}
+        else []
+    )
+    library = Library(model_options.timeout)
+    for part in media_parts(turns):
+        library(part)
+    target = _target(model_options, options, general.gpus)
+    files = hub.fetch_settings(
+        choose_model(model_options, target), model_options.revision, model_options.trust_remote_code
+    )
+    family = open_family(files, model_options)
+    adapt.check_runnable(family.blueprint)
+    if not target.cuda:
+        absent = (
+            0
+            if family.has_tokenizer and family.processor
+            else TOKENIZER_BYTES * family.config.get_text_config().vocab_size
+        )
+        target = replace(target, resident=machine.settled_bytes() + absent)
+    if not turns and not options.max_model_len:
+        options = replace(options, max_model_len=min(DEFAULT_CONTEXT, context_limit(family, options)[0]))
+    prompt = _prompt(family, turns, library)
+    inputs.save_frames(arguments, family, prompt)
+    case = Case(family, target, options, Sampling.pick(values), prompt, turns)
+    plan, advice = case.plan(), advise(case)
+    print(_as_json(family, plan, advice) if general.json else _as_table(family, plan, advice), file=out, flush=True)
+    return 0 if plan.fits else DoesNotFit.exit_code
+
+
+def _target(model_options: ModelOptions, options: EngineOptions, ranks: int | None) -> Target:
+    here = machine.gpu_count("cpu" if model_options.device == "cpu" else "auto")
+    ranks = ranks or (current_place().size if current_place().size > 1 else here or 1)
+    if options.gpu_memory and model_options.device != "cpu":
+        size = int(options.gpu_memory * GIB)
+        return Target(True, (capped(size, size, options),) * ranks)
+    if here:
+        cards = tuple(card_limit(index, options) for index in range(min(here, ranks)))
+        return Target(True, cards) if ranks <= here else Target(True, cards).with_ranks(ranks)
+    if model_options.device == "cuda":
+        raise InputError("This machine has no GPU to measure. Give the cards' size with --gpu-memory GIB.")
+    return host_target((host_limit(ranks, 1, options),) * ranks, 0, options)
+
+
+def _prompt(family: Family, turns: list[Turn], library: Library) -> Prompt | int:
+    if not turns:
+        return 0
+    if not family.has_tokenizer and not media_parts(turns):
+        log.note(f"{family.name} has no tokenizer, so the prompt is estimated at a token for every three bytes.")
+        return 32 + sum(len(str(part).encode()) for turn in turns for part in turn.parts) // 3
+    prompt = compose(family, turns, describe(family, turns, library))
+    for visual in prompt.visuals:
+        remark_on_sampling(family, visual)
+    return prompt
+
+
+def _as_json(family: Family, plan: Plan, advice: list[str]) -> str:
+    return json.dumps({
+        "fits": plan.fits,
+        "model": family.name,
+        "device": "cuda" if plan.target.cuda else "cpu",
+        "prompt_tokens": plan.job.prompt_tokens,
+        "context_tokens": plan.job.slots,
+        "media": [visual.summary() for visual in plan.job.visuals],
+        "advice": advice,
+        "ranks": [asdict(rank) | {"peak_bytes": rank.peak_bytes} for rank in plan.ranks],
+    })  # fmt: skip
+
+
+def _as_table(family: Family, plan: Plan, advice: list[str]) -> str:
+    rows = [
+        ["rank", "heads", "experts", "weights", "KV", "~activ.", "~vision", "~graphs", "~reserve", "~peak", "limit", ""]
+    ]
+    for number, rank in enumerate(plan.ranks):
+        sizes = (
+            rank.weight_bytes,
+            rank.kv_bytes,
+            rank.activation_bytes,
+            rank.vision_bytes,
+            rank.graph_bytes,
+            rank.reserve_bytes,
+        )
+        share = rank.peak_bytes / max(1, rank.limit_bytes)
+        bar = f"[{'#' * min(BAR, round(share * BAR)):.<{BAR}}]{'>' if share > 1 else ' '}{share:4.0%}"
+        experts = f"{rank.experts}x{rank.expert_width}" if rank.experts else "-"
+        figures = [f"{size / GIB:.2f}" for size in (*sizes, rank.peak_bytes, rank.limit_bytes)]
+        rows.append([str(number), f"{rank.heads}/{rank.kv_heads}", experts, *figures, bar])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    where = log.plural(plan.target.ranks, "GPU" if plan.target.cuda else "CPU rank")
+    prompt = f"a prompt of {plan.job.prompt_tokens:,} tokens in " if plan.job.prompt_tokens else ""
+    return "\n".join([
+        f"{family.name} in {str(family.blueprint.dtype).removeprefix('torch.')} on {where}, with {prompt}a context of {plan.job.slots:,} tokens",
+        "",
+        *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)).rstrip() for row in rows),
+        "",
+        "GiB. Columns with ~ are estimates; the others are exact. Heads are query/KV, and experts are count x width.",
+        *(["It fits."] if plan.fits else []),
+        *advice,
+    ])  # fmt: skip

@@ -1,0 +1,49 @@
+"""TERM, INT and USR1 stop a job cleanly. A second signal means no more than the first, since SLURM often sends two."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tpinfer import log
+from tpinfer.errors import Stopped
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+def watchdog() -> Any:
+    """This job's watchdog, if it has got as far as having one. Asking does not import torch."""
+    joined = getattr(sys.modules.get("tpinfer.parallel.group"), "joined", lambda: None)()
+    return joined and joined.watchdog
+
+
+def install() -> None:
+    """Until there is work to save, a signal ends the job at once."""
+
+    def stop(number: int, _: object) -> None:
+        _handle(signal.SIG_IGN)
+        stopped = Stopped(number)
+        if dog := watchdog():
+            dog.check_neighbours()  # torchrun sends TERM to the survivors of a crash, and the crash is the news
+            dog.end_job(str(stopped), stopped.exit_code)
+        log.note(str(stopped))
+        os._exit(stopped.exit_code)
+
+    _handle(stop)
+
+
+@contextmanager
+def stopping_together(group: Any) -> Iterator[None]:
+    """Inside, a signal makes every rank raise `Stopped` at the same step. Afterwards the job is ending anyway."""
+    _handle(lambda number, _: setattr(group, "stop_signal", number))
+    try:
+        yield
+    finally:
+        _handle(signal.SIG_IGN)
+
+
+def _handle(handler: Any) -> None:
+    for number in SIGNALS:
+        signal.signal(number, handler)

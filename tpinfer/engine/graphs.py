@@ -1,0 +1,82 @@
+"""Decode steps replayed as CUDA graphs, all-reduces included."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpinfer import log
+from tpinfer.errors import first_line
+from tpinfer.parallel.group import Group
+from tpinfer.planner.memory import GRAPH_POOL_BYTES
+
+Step = Callable[[Tensor], Tensor]
+#: A batch is padded to the next of these. A larger one runs eagerly, since launches are a small part of its time.
+BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
+
+
+class CudaRecorder:
+    """Records steps into one memory pool, which they can share since only one runs at a time."""
+
+    def __init__(self) -> None:
+        self.pool, self.used = torch.cuda.graph_pool_handle(), 0
+
+    def __call__(self, step: Step, inputs: Tensor) -> Callable[[], Tensor]:
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < GRAPH_POOL_BYTES - self.used:
+            raise MemoryError("the card has too little free memory")
+        graph, before, stream = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(), torch.cuda.current_stream()
+        try:
+            # Thread-local, or NCCL's watchdog thread would break the capture by querying its events.
+            with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
+                logits = step(inputs)
+        finally:
+            torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
+        self.used += torch.cuda.memory_reserved() - before
+        if self.used > GRAPH_POOL_BYTES:
+            raise MemoryError(f"they need more than their {log.size_text(GRAPH_POOL_BYTES)}")
+
+        def replay() -> Tensor:
+            graph.replay()
+            return logits
+
+        return replay
+
+
+class Graphs:
+    def __init__(self, group: Group, make_recorder: Callable[[], Any] = CudaRecorder) -> None:
+        self.group, self.make_recorder = group, make_recorder
+        self.failed = False
+        self.clear()
+
+    def clear(self) -> None:
+        """Graphs hold addresses, so they go when the cache moves."""
+        self.recorder: Any = None
+        self.recorded: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+
+    def run(self, step: Step, inputs: Tensor, padding: Tensor) -> Tensor:
+        """`step(inputs)`, for `inputs` [fields, batch] on the host. `padding` [fields, 1] is a harmless sequence."""
+        batch = inputs.shape[1]
+        size = next((size for size in BATCH_SIZES if size >= batch), None)
+        if size is None or self.failed:
+            return step(inputs.to(self.group.device))
+        inputs = torch.cat((inputs, padding.expand(-1, size - batch)), dim=1)
+        if size in self.recorded:
+            fixed, replay = self.recorded[size]
+            fixed.copy_(inputs)
+            return replay()[:batch]
+        # The first step at a size runs eagerly, which is also the warm-up. Recording executes nothing, so
+        # recurrent state advances once, and a rank that fails to record leaves no other in a collective.
+        fixed, cause = inputs.to(self.group.device), None
+        logits = step(fixed)[:batch]
+        try:
+            self.recorder = self.recorder or self.make_recorder()
+            self.recorded[size] = fixed, self.recorder(step, fixed)
+        except (RuntimeError, MemoryError) as error:
+            cause = f"on rank {self.group.rank}, {first_line(error)}"
+        if cause := next(filter(None, self.group.gather(cause)), None):
+            log.note(f"Decoding goes on without CUDA graphs, more slowly: {cause}.")
+            self.failed = True
+            self.clear()
+        return logits

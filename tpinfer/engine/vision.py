@@ -1,0 +1,102 @@
+"""Feeds a prompt's features to prefill just in time, with the pieces dealt out among the ranks."""
+
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tpinfer.engine.stages import stage
+from tpinfer.errors import TpinferError
+from tpinfer.families.base import Family
+from tpinfer.families.prompt import Prompt
+from tpinfer.parallel.group import Group
+
+
+class _Piece(NamedTuple):
+    visual: int
+    index: int
+    tokens: int
+
+
+class VisionFeed:
+    """In a round each rank encodes one piece, and keeps it until prefill reaches it and it is sent to all.
+
+    So a rank holds the pixels of its next piece, the features of its own, and those being read, at any length.
+    """
+
+    def __init__(self, family: Family, model: Any, group: Group, prompt: Prompt, reused: int) -> None:
+        self.family, self.model, self.group, self.visuals = family, model, group, prompt.visuals
+        self.pieces = deque(
+            _Piece(v, index, tokens)
+            for v, visual in enumerate(self.visuals)
+            for index, tokens in enumerate(visual.pieces)
+        )
+        self.skip = int(prompt.is_media[:reused].sum())
+        while self.pieces and self.pieces[0].tokens <= self.skip:
+            self.skip -= self.pieces.popleft().tokens
+        hidden = model.get_input_embeddings().weight.shape[1]
+        self.current = torch.empty(0, family.depth, hidden, dtype=family.blueprint.dtype, device=group.device)
+        self.own, self.turn = self.current, 0
+        self.pixels = self._pixels(list(self.pieces)[group.rank :: group.size])
+        self.decoder = ThreadPoolExecutor(1)  # it decodes the next piece while the model runs
+        self.upcoming: Future[dict[str, Any] | None] = self.decoder.submit(next, self.pixels, None)
+
+    def take(self, count: int) -> Tensor:
+        """The next `count` placeholders' features, [count, depth, hidden]."""
+        taken, done = self.current.new_empty(count, *self.current.shape[1:]), 0
+        while done < count:
+            if not len(self.current):
+                self._receive()
+            some = min(count - done, len(self.current))
+            taken[done : done + some], self.current = self.current[:some], self.current[some:]
+            done += some
+        return taken
+
+    def close(self) -> None:
+        self.decoder.shutdown()
+        self.pixels.close()
+
+    def _receive(self) -> None:
+        self.current = self.current.new_empty(0, *self.current.shape[1:])  # an empty view would pin the last piece
+        if self.turn == 0:
+            self._encode_round()
+        piece = self.pieces.popleft()
+        if self.turn == self.group.rank:
+            features, self.own = self.own, self.current
+        else:
+            features = self.current.new_empty(piece.tokens, *self.current.shape[1:])
+        self.current, self.skip = self.group.broadcast(features, self.turn)[self.skip :], 0
+        self.turn = (self.turn + 1) % self.group.size
+
+    def _encode_round(self) -> None:
+        failure = None
+        if self.group.rank < len(self.pieces):  # a rank with nothing to encode still checks in
+            piece = self.pieces[self.group.rank]
+            try:
+                inputs = self.upcoming.result() or {}
+                self.upcoming = self.decoder.submit(next, self.pixels, None)
+                with self.group.patiently(), stage("the vision tower", "--max-pixels", self.group):
+                    self.own = self._encode(piece, inputs)
+            except TpinferError as error:
+                failure = error
+        self.group.raise_any(failure)
+
+    def _encode(self, piece: _Piece, inputs: dict[str, Any]) -> Tensor:
+        for key, value in inputs.items():
+            if isinstance(value, Tensor):
+                inputs[key] = value.to(self.group.device, self.current.dtype if value.is_floating_point() else None)
+        visual = self.visuals[piece.visual]
+        features = self.family.encode(self.model, visual, inputs)
+        if len(features) < piece.tokens or (len(features) > piece.tokens and not visual.samples):
+            raise TpinferError(
+                f"{visual.media.name}: the vision tower gave {len(features)} features for {piece.tokens} tokens."
+            )
+        return features[: piece.tokens].to(self.current.dtype).contiguous()
+
+    def _pixels(self, own: list[_Piece]) -> Generator[dict[str, Any]]:
+        for visual, pieces in groupby(own, key=lambda piece: piece.visual):
+            yield from self.family.pixels(self.visuals[visual], [piece.index for piece in pieces])

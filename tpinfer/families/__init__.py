@@ -1,0 +1,44 @@
+"""The little that differs by model: media tokens, positions and missing plans."""
+
+import torch
+
+from tpinfer import log
+from tpinfer.families.base import Family
+from tpinfer.families.blip2 import Blip2
+from tpinfer.families.internvl import InternVL
+from tpinfer.families.llava_onevision import LlavaOnevision
+from tpinfer.families.ovis2 import Ovis2
+from tpinfer.families.qwen import Qwen3VL, Qwen25VL
+from tpinfer.families.smolvlm import SmolVLM
+from tpinfer.options import ModelOptions
+from tpinfer.parallel.blueprint import Blueprint, read_config
+from tpinfer.parallel.hub import ModelFiles
+
+#: By `model_type`. Any other takes the general route.
+FAMILIES: dict[str, type[Family]] = {
+    "blip-2": Blip2,
+    "internvl": InternVL,
+    "llava_onevision": LlavaOnevision,
+    "ovis2": Ovis2,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_5": Qwen3VL,
+    "qwen3_5_moe": Qwen3VL,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VL,
+    "smolvlm": SmolVLM,
+}
+
+
+def open_family(files: ModelFiles, options: ModelOptions, has_bfloat16: bool = True) -> Family:
+    config = read_config(files, options.trust_remote_code)
+    if options.dtype != "auto":
+        dtype = getattr(torch, options.dtype)
+    else:
+        dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
+    if dtype == torch.bfloat16 and not has_bfloat16:
+        dtype = torch.float16 if options.dtype == "auto" else dtype
+        log.note(
+            f"These cards have no native bfloat16, so {'float16 is used' if options.dtype == 'auto' else 'it is emulated, slowly'}."
+        )
+    family = FAMILIES.get(config.model_type, Family)
+    return family(Blueprint(files, config, dtype, family.extra_plan, options.trust_remote_code))

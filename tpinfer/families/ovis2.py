@@ -1,0 +1,21 @@
+"""Ovis2: tiles, between marker tokens whose embeddings come from the visual vocabulary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpinfer.families.base import Family
+
+
+class Ovis2(Family):
+    tiled = True
+    probe_device = "meta"
+
+    def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
+        inputs = super().chunk_inputs(model, ids, is_media, features)
+        table, markers = model.base_model.visual_embeddings_table, self.config.visual_indicator_token_ids
+        rows = table(torch.arange(len(table.weight) - len(markers), len(table.weight), device=ids.device))
+        for marker, row in zip(markers, rows):
+            inputs["inputs_embeds"][ids == marker] = row
+        return inputs

@@ -1,0 +1,147 @@
+"""Qwen2.5-VL, Qwen3-VL and Qwen3.5: any resolution, frames in pairs, and positions in time, height and width."""
+
+import itertools
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from qwen_vl_utils import smart_resize
+from qwen_vl_utils.vision_process import FPS_MIN_FRAMES, smart_nframes
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor, resize
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from tpinfer.families.base import Family, as_rows, timing
+from tpinfer.families.prompt import Prompt, Visual
+from tpinfer.media import Clip, Picture, Sample
+from tpinfer.media.base import Stretch
+from tpinfer.options import PartOptions
+
+
+class Qwen3VL(Family):
+    takes_video = True
+    probe_device = "meta"
+    default_fps = 2.0
+
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())
+
+    def frame_limit(self, options: PartOptions) -> int:
+        return options.max_frames or self.processor.video_processor.max_frames
+
+    def frame_count(self, stretch: Stretch, options: PartOptions) -> int:
+        most, seconds = min(stretch.frames, self.frame_limit(options)), stretch.end - stretch.start
+        # The reference rule knows only even counts. The processor completes an odd one by repeating its last frame.
+        if most < FPS_MIN_FRAMES or seconds * self.frame_rate(options) >= most:
+            return most
+        fewest = options.min_frames or self.processor.video_processor.min_frames
+        rule = {"fps": self.frame_rate(options) * (1 + 1e-9), "min_frames": fewest, "max_frames": most}
+        return int(smart_nframes(rule, stretch.frames, stretch.frames / seconds))
+
+    def describe_picture(self, picture: Picture, options: PartOptions, pictures: int) -> Visual:
+        usual = self.processor.image_processor.size
+        most = options.max_pixels or usual.longest_edge
+        limits = {"size": {"shortest_edge": min(options.min_pixels or usual.shortest_edge, most), "longest_edge": most}}
+        inputs, text = self._probe("image", (3,), picture, options, limits)
+        return self._visual(picture, options, [], text, inputs["image_grid_thw"], 0.0)
+
+    def describe_video(self, clip: Clip, stretch: Stretch, samples: list[Sample], options: PartOptions) -> Visual:
+        pair = self.config.vision_config.temporal_patch_size
+        count = max(pair, len(samples))
+        settings = self.video_limits(options, count, pair) | timing(stretch, samples) | {"cap_pixels_per_frame": True}
+        inputs, text = self._probe("video", (count, 3), clip, options, settings)
+        return self._visual(
+            clip, options, samples, text, inputs["video_grid_thw"], float(inputs.get("second_per_grid_ts", [0])[0])
+        )
+
+    def video_limits(self, options: PartOptions, count: int, pair: int) -> dict[str, Any]:
+        """This processor's limits are on the pixels of the whole video."""
+        usual = self.processor.video_processor.size
+        most = options.total_pixels * pair if options.total_pixels else usual.longest_edge
+        padded = -(-count // pair) * pair
+        most = min(most, (options.max_pixels or most) * padded)
+        fewest = options.min_pixels * padded if options.min_pixels else usual.shortest_edge
+        # The processor raises its cap on one frame to 1.05 times `shortest_edge`, which would undo a low limit.
+        fewest = min(fewest, most) if options.min_pixels else min(fewest, int(most / count / 1.05))
+        return {"size": {"shortest_edge": max(1, fewest), "longest_edge": most}}
+
+    def _probe(
+        self, kind: str, lead: tuple[int, ...], media: Any, options: PartOptions, settings: dict[str, Any]
+    ) -> tuple[Any, str]:
+        if options.resized_width and options.resized_height:
+            factor = self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
+            exact = smart_resize(options.resized_height, options.resized_width, factor)
+            return self.probe(kind, (*lead, *exact), settings | {"do_resize": False})
+        return self.probe(kind, (*lead, media.height, media.width), settings)
+
+    def _visual(
+        self, media: Any, options: PartOptions, samples: list[Sample], text: str, grid: Tensor, seconds: float
+    ) -> Visual:
+        vision, (pairs, rows, columns) = self.config.vision_config, grid[0].tolist()
+        size = (columns * vision.patch_size, rows * vision.patch_size)
+        pieces = [rows * columns // vision.spatial_merge_size**2] * pairs
+        pixels = size[0] * size[1] * vision.temporal_patch_size
+        return Visual(media, options, samples, size, text, pieces, pixels, {}, (pairs, rows, columns), seconds)
+
+    def resize(self, image: Image.Image, visual: Visual) -> Tensor:
+        # As the processor would, but to a size that was fixed for the whole video and not for these few frames.
+        resample = getattr(self.processor, f"{visual.kind}_processor").resample
+        return resize(pil_to_tensor(image), list(visual.size[::-1]), int(resample), antialias=True)
+
+    def pixels(self, visual: Visual, pieces: Sequence[int]) -> Generator[dict[str, Any]]:
+        settings = {"do_resize": False, "input_data_format": "channels_first", "return_tensors": "pt"}
+        if not visual.samples:
+            yield dict(self.processor.image_processor([next(self.frames(visual, []))], **settings))
+            return
+        pair = self.config.vision_config.temporal_patch_size
+        pairs = [visual.samples[index * pair : (index + 1) * pair] for index in pieces]
+        frames = self.frames(visual, list(itertools.chain(*pairs)))
+        for samples in pairs:
+            stack = torch.stack([next(frames) for _ in samples])
+            inputs = self.processor.video_processor(
+                [stack], do_sample_frames=False, cap_pixels_per_frame=True, **settings
+            )
+            yield {"pixel_values": inputs["pixel_values_videos"], "image_grid_thw": inputs["video_grid_thw"]}
+
+    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
+        output = model.base_model.get_image_features(**inputs, return_dict=True)
+        return torch.stack(
+            [as_rows(layer) for layer in (output.pooler_output, *output.get("deepstack_features", ()))], dim=1
+        )
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        ids = torch.from_numpy(prompt.ids).long()[None]
+        kinds = (ids == self.config.image_token_id) + 2 * (ids == self.config.video_token_id)
+        grids = {
+            f"{kind}_grid_thw": torch.tensor(own)
+            for kind in ("image", "video")
+            if (own := [v.grid for v in prompt.visuals if v.kind == kind])
+        }
+        seconds = torch.tensor([visual.seconds_per_piece for visual in prompt.visuals if visual.samples])
+        return self.blueprint.skeleton.base_model.get_rope_index(ids, kinds, **grids, second_per_grid_ts=seconds)[0]
+
+    def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
+        if self.depth == 1 or not len(features):
+            return super().chunk_inputs(model, ids, is_media, features)
+        # Embeddings alone would lose the deepstack features. Positions are given, so every placeholder can be an image's.
+        output = BaseModelOutputWithPooling(pooler_output=[features[:, 0]])
+        output.deepstack_features = [[layer] for layer in features.unbind(1)[1:]]
+        return {
+            "input_ids": ids.masked_fill(is_media, self.config.image_token_id),
+            "mm_encoder_outputs": {"image": output},
+        }
+
+
+class Qwen25VL(Qwen3VL):
+    def video_limits(self, options: PartOptions, count: int, pair: int) -> dict[str, Any]:
+        """This processor's limits are on one frame."""
+        usual = self.processor.video_processor.size
+        most = min(options.max_pixels or usual.longest_edge, (options.total_pixels or 2**62) * pair // count)
+        return {
+            "size": {
+                "shortest_edge": min(options.min_pixels or usual.shortest_edge, int(most / 1.05)),
+                "longest_edge": most,
+            }
+        }

@@ -1,0 +1,28 @@
+"""SmolVLM: square tiles, one for each frame of a video."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from tpinfer.families.base import Family
+from tpinfer.families.prompt import Visual
+from tpinfer.media import Picture
+from tpinfer.options import PartOptions
+
+
+class SmolVLM(Family):
+    takes_video = True
+    tiled = True
+    probe_device = "meta"
+
+    def picture_settings(self, picture: Picture, options: PartOptions, pictures: int) -> dict[str, Any]:
+        if options.max_pixels is None:
+            return {}
+        # The processor enlarges every picture to its longest edge, so shrinking the picture alone would save nothing.
+        shape = max(picture.width, picture.height) / min(picture.width, picture.height)
+        edge = int(math.sqrt(options.max_pixels * shape))
+        return {"size": {"longest_edge": max(2, min(edge, self.processor.image_processor.size.longest_edge))}}
+
+    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
+        return super().encode(model, visual, {"pixel_values": inputs["pixel_values"][None]})

@@ -1,0 +1,37 @@
+"""The model to use when none is named."""
+
+import os
+
+from tpinfer import log
+from tpinfer.families import open_family
+from tpinfer.options import EngineOptions, ModelOptions, Sampling
+from tpinfer.parallel.hub import fetch_settings
+from tpinfer.parallel.partition import most_ranks
+from tpinfer.planner.advice import Case
+from tpinfer.planner.target import Target
+
+GPU_MODELS = ("Qwen/Qwen3-VL-30B-A3B-Thinking", "Qwen/Qwen3-VL-4B-Instruct", "Qwen/Qwen3-VL-2B-Instruct")
+CPU_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+#: The GPUs "hold" a model if they do with this context, enough for a long video and the reasoning about it.
+#: The job itself plays no part, so that one machine always picks the same model.
+CONTEXT = 24_000
+
+
+def choose_model(options: ModelOptions, target: Target) -> str:
+    if options.model:
+        return options.model
+    if name := os.environ.get("TPINFER_MODEL"):
+        why = "from TPINFER_MODEL"
+    elif not target.cuda:
+        name, why = CPU_MODEL, "the default on CPU"
+    else:
+        name = next((name for name in GPU_MODELS[:-1] if _holds(name, options, target)), GPU_MODELS[-1])
+        why = "the default" if name == GPU_MODELS[0] else f"since {GPU_MODELS[0]} does not fit these GPUs"
+    log.note(f"Using {name}, {why}. --model picks another.")
+    return name
+
+
+def _holds(name: str, options: ModelOptions, target: Target) -> bool:
+    family = open_family(fetch_settings(name, None, with_code=False), options)
+    case = Case(family, target, EngineOptions(max_model_len=CONTEXT), Sampling(), prompt=0)
+    return target.ranks <= most_ranks(family.blueprint.blocks) and case.plan().fits

@@ -1,0 +1,62 @@
+"""What a job asks of memory, and the defaults that decide it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tpinfer.errors import DoesNotFit
+from tpinfer.families.base import Family
+from tpinfer.families.prompt import Prompt, Visual
+from tpinfer.options import EngineOptions, Sampling
+
+ANSWER_TOKENS, THINKING_TOKENS = 1024, 8192
+GPU_CHUNK, CPU_CHUNK = 2048, 512
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt_tokens: int
+    answer_tokens: int
+    #: Tokens that the cache holds, over all sequences.
+    slots: int
+    chunk: int
+    visuals: tuple[Visual, ...] = ()
+    sequences: int = 1
+    graphs: bool = True
+
+
+def chunk_size(options: EngineOptions, cuda: bool) -> int:
+    return options.max_num_batched_tokens or (GPU_CHUNK if cuda else CPU_CHUNK)
+
+
+def context_limit(family: Family, options: EngineOptions) -> tuple[int, str]:
+    """The most tokens in a prompt and its answer, and what sets that."""
+    text = family.config.get_text_config()
+    limit, why = getattr(text, "max_position_embeddings", 2**31), "the model's context"
+    rope: Any = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the frequencies change for every token, those already in the cache too.
+        limit, why = rope["original_max_position_embeddings"], "the context within which tpinfer runs longrope"
+    if options.max_model_len and options.max_model_len > limit:
+        raise DoesNotFit(f"--max-model-len {options.max_model_len:,} is past {why}, {limit:,} tokens.")
+    return (options.max_model_len, "--max-model-len") if options.max_model_len else (limit, why)
+
+
+def size_job(
+    family: Family, prompt: Prompt | int, sampling: Sampling, options: EngineOptions, cuda: bool, sequences: int = 1
+) -> Job:
+    """`prompt` may be a bare length. The answer is given what room the context leaves, which may be none."""
+    tokens, visuals, thinking = (
+        (prompt, [], False) if isinstance(prompt, int) else (len(prompt), prompt.visuals, prompt.thinking)
+    )
+    wanted = sampling.max_tokens or (THINKING_TOKENS if thinking else ANSWER_TOKENS)
+    answer = max(0, min(wanted, context_limit(family, options)[0] - tokens))
+    slots = max(tokens + answer, options.max_model_len or 0)
+    return Job(
+        tokens,
+        answer,
+        slots,
+        chunk_size(options, cuda),
+        tuple(visuals),
+        sequences,
+        graphs=cuda and not options.enforce_eager,
+    )

@@ -1,0 +1,204 @@
+"""Each rank's peak memory. Weights and the cache are exact; benchmarks/plan_accuracy.py checks the estimates."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpinfer.families.base import Family
+from tpinfer.families.prompt import Visual
+from tpinfer.kernels.attention import BLOCK
+from tpinfer.log import MIB
+from tpinfer.parallel.blueprint import Blueprint
+from tpinfer.parallel.partition import Share
+from tpinfer.planner.job import Job
+from tpinfer.planner.target import CUDA_CONTEXT_BYTES, Target
+
+GRAPH_POOL_BYTES = 256 * MIB
+#: cuBLAS and Triton workspaces and the allocator's rounding; then NCCL's buffers.
+CUDA_WORKSPACE_BYTES, NCCL_BYTES = 512 * MIB, 384 * MIB
+#: On CPU: library code that is paged in by running, thread stacks, and the allocator's slack.
+HOST_RUNTIME_BYTES = 80 * MIB
+#: The part of the checkpoint that is mapped while loading.
+HOST_LOADING_BYTES = 96 * MIB
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    heads: int
+    kv_heads: int
+    experts: int
+    expert_width: int
+    weight_bytes: int
+    kv_bytes: int
+    activation_bytes: int
+    vision_bytes: int
+    graph_bytes: int
+    reserve_bytes: int
+    limit_bytes: int
+
+    @property
+    def needed_bytes(self) -> int:
+        """Without CUDA graphs, which are given up before a job is."""
+        return self.weight_bytes + self.kv_bytes + self.activation_bytes + self.vision_bytes + self.reserve_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.needed_bytes + self.graph_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.limit_bytes - self.peak_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    target: Target
+    ranks: tuple[RankPlan, ...]
+    #: The most tokens that the cache could hold with everything else as it is.
+    room: int
+
+    @property
+    def memory_fits(self) -> bool:
+        return all(rank.spare_bytes >= 0 for rank in self.ranks)
+
+    @property
+    def fits(self) -> bool:
+        return self.memory_fits and self.job.answer_tokens > 0
+
+    @property
+    def graphs(self) -> bool:
+        return self.ranks[0].graph_bytes > 0
+
+
+@dataclass(frozen=True)
+class _Shard:
+    """What follows from the model and the rank alone."""
+
+    shares: list[Share]
+    weight_bytes: int
+    bytes_per_token: int
+    bytes_per_state: int
+
+
+@functools.lru_cache(maxsize=256)
+def _shard(blueprint: Blueprint, ranks: int, rank: int) -> _Shard:
+    shares, item = blueprint.shares(ranks, rank), blueprint.dtype.itemsize
+    per_token = per_state = 0
+    for share in shares:
+        module = blueprint.skeleton.get_submodule(share.block.module)
+        if share.block.kind == "attention":
+            per_token += 2 * len(share.groups) * module.head_dim * item
+        elif share.block.kind == "recurrent":
+            channels = 2 * len(share.groups) * module.head_k_dim + len(share.units) * module.head_v_dim
+            per_state += (
+                channels * module.conv_kernel_size * item + len(share.units) * module.head_k_dim * module.head_v_dim * 4
+            )
+    return _Shard(
+        shares, sum(holding.bytes for holding in blueprint.holdings(ranks, rank).values()), per_token, per_state
+    )
+
+
+def make_plan(family: Family, job: Job, target: Target) -> Plan:
+    shards = [_shard(family.blueprint, target.ranks, rank) for rank in range(target.ranks)]
+    for graph_bytes in (GRAPH_POOL_BYTES, 0) if job.graphs else (0,):
+        ranks = tuple(
+            _rank_plan(family, job, target, shard, graph_bytes, limit) for shard, limit in zip(shards, target.limits)
+        )
+        if all(rank.spare_bytes >= 0 for rank in ranks):
+            break
+    return Plan(
+        job,
+        target,
+        ranks,
+        job.slots + min(rank.spare_bytes // shard.bytes_per_token for rank, shard in zip(ranks, shards)),
+    )
+
+
+def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, graph_bytes: int, limit: int) -> RankPlan:
+    attention = next(share for share in shard.shares if share.block.kind == "attention")
+    experts = next((share for share in shard.shares if share.block.kind == "experts"), None)
+    down = experts.block.layouts[1].parameter if experts else ""
+    # The cache has one more slot and one more state for the padding of a graph, and saves a state for each sequence.
+    kv_bytes = (job.slots + 1) * shard.bytes_per_token + (2 * job.sequences + 1) * shard.bytes_per_state
+    activations, vision = (
+        _activation_bytes(family, job, target.cuda, shard.shares),
+        _vision_bytes(family, job, target.cuda),
+    )
+    if target.cuda:
+        reserve = CUDA_CONTEXT_BYTES + CUDA_WORKSPACE_BYTES + NCCL_BYTES * (target.ranks > 1)
+    else:
+        reserve = target.resident + max(HOST_RUNTIME_BYTES, HOST_LOADING_BYTES - kv_bytes - activations - vision)
+    return RankPlan(
+        heads=len(attention.units),
+        kv_heads=len(attention.groups),
+        experts=family.blueprint.shapes[down][0][0] if experts else 0,
+        expert_width=experts.cuts()[down].length if experts else 0,
+        weight_bytes=shard.weight_bytes,
+        kv_bytes=kv_bytes,
+        activation_bytes=activations,
+        vision_bytes=vision,
+        graph_bytes=graph_bytes,
+        reserve_bytes=reserve,
+        limit_bytes=limit,
+    )
+
+
+def _activation_bytes(family: Family, job: Job, cuda: bool, shares: Sequence[Share]) -> int:
+    """One prefill chunk in its widest block, and the logits."""
+    text, item = family.config.get_text_config(), family.blueprint.dtype.itemsize
+    hidden, tokens = text.hidden_size, min(job.chunk, job.prompt_tokens or job.slots)
+    masked = (
+        getattr(text, "attn_logit_softcapping", None)
+        or (getattr(text, "sliding_window", None) or job.slots) < job.slots
+    )
+    widest = 0
+    for share in shares:
+        module = family.blueprint.skeleton.get_submodule(share.block.module)
+        width = share.cuts()[share.block.layouts[-1].parameter].length
+        if share.block.kind == "attention":
+            kv_width = len(share.groups) * module.head_dim
+            own = tokens * (width + kv_width) * (4 * item if cuda else 3 * item + 12)  # float32 copies on CPU
+            own += 3 * 4 * tokens * len(share.units) * max(BLOCK, tokens) if masked else 0
+        elif share.block.kind == "recurrent":
+            own = (tokens + 64) * len(share.units) * (18 * module.head_v_dim + 6 * 64) * 4
+        elif share.block.kind == "mlp":
+            own = tokens * width * 3 * item
+        elif share.block.kind == "experts":
+            fan, count = getattr(text, "num_experts_per_tok", 8), len(module.down_proj)
+            own = tokens * (count * 12 + (fan * (width + hidden) * item if cuda else hidden * 8))
+        else:
+            own = 0
+        widest = max(widest, own)
+    return widest + tokens * hidden * (5 * item + 4) + text.vocab_size * (job.sequences * (2 * item + 4) + 32)
+
+
+def _vision_bytes(family: Family, job: Job, cuda: bool) -> int:
+    """The largest piece inside the vision tower, and the features that wait for their chunk."""
+    if not job.visuals:
+        return 0
+    row = family.depth * family.config.get_text_config().hidden_size * family.blueprint.dtype.itemsize
+    piece_tokens = max(max(visual.pieces) for visual in job.visuals)
+    chunk_tokens = min(job.chunk, sum(sum(visual.pieces) for visual in job.visuals))
+    return (
+        max(_piece_bytes(family, visual, cuda) for visual in job.visuals) + (2 * piece_tokens + 3 * chunk_tokens) * row
+    )
+
+
+def _piece_bytes(family: Family, visual: Visual, cuda: bool) -> int:
+    vision: Any = family.config.vision_config
+    item, side = (
+        family.blueprint.dtype.itemsize,
+        vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0],
+    )
+    patches = visual.pixels // (side**2 * getattr(vision, "temporal_patch_size", 1))
+    tower = patches * (
+        vision.hidden_size * (8 * item + 20) + getattr(vision, "intermediate_size", 4 * vision.hidden_size) * 2 * item
+    )
+    if cuda:
+        return tower + visual.pixels * 3 * (4 + item)
+    # The host also holds the decoder's reference frames, a frame in RGB, and the processor's float32 copies.
+    source = visual.media.width * visual.media.height
+    processed = visual.pixels * (1 if visual.samples else len(visual.pieces))
+    return tower + source * (36 if visual.samples else 12) + processed * 3 * 4 * 3

@@ -1,0 +1,50 @@
+"""The devices that a job is planned for, and the memory that each rank may use."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from tpinfer.log import GIB, MIB
+from tpinfer.options import EngineOptions
+from tpinfer.parallel import machine
+
+#: What a CUDA context holds before torch allocates anything.
+CUDA_CONTEXT_BYTES = 512 * MIB
+
+
+@dataclass(frozen=True)
+class Target:
+    cuda: bool
+    limits: tuple[int, ...]
+    #: On CPU, what a rank's process holds before it loads weights.
+    resident: int = 0
+    #: On CPU, memory that the ranks divide between them: more ranks do not bring more of it.
+    pooled: int = 0
+
+    @property
+    def ranks(self) -> int:
+        return len(self.limits)
+
+    def with_ranks(self, ranks: int) -> "Target":
+        return replace(self, limits=(self.pooled // ranks if self.pooled else min(self.limits),) * ranks)
+
+
+def capped(free: int, total: int, options: EngineOptions) -> int:
+    caps = (options.gpu_memory or 0) * GIB, (options.gpu_memory_utilization or 0) * total
+    return int(min([free, *filter(None, caps)]))
+
+
+def card_limit(index: int, options: EngineOptions) -> int:
+    """What is free now, so that someone else's job is noticed, plus what this process itself holds there."""
+    free, total = torch.cuda.mem_get_info(index)
+    return capped(min(total, free + CUDA_CONTEXT_BYTES + torch.cuda.memory_reserved(index)), total, options)
+
+
+def host_limit(ranks: int, running: int, options: EngineOptions) -> int:
+    """One rank's part of this host's memory. `running` of the ranks have started and hold some already."""
+    free, total = machine.host_memory()
+    return capped((free + running * machine.resident_bytes()) // ranks, total // ranks, options)
+
+
+def host_target(limits: tuple[int, ...], resident: int, options: EngineOptions) -> Target:
+    return Target(False, limits, resident, pooled=0 if options.gpu_memory else sum(limits))
