@@ -1,4 +1,4 @@
-from tpinfer.cli.main import main
+from tpinfer.cli.main import finish, main
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    finish(main())

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from typing import NoReturn
 
 from tpinfer import log
 from tpinfer.cli import main as rank_main
@@ -14,8 +15,11 @@ from tpinfer.options import ModelOptions
 from tpinfer.place import current_place, meeting_point, under_srun
 
 
-def main() -> int:
-    argv = sys.argv[1:]
+def main() -> NoReturn:
+    rank_main.finish(_run(sys.argv[1:]))
+
+
+def _run(argv: list[str]) -> int:
     try:
         arguments, place = parse(argv), current_place()
         # Where something else has started one process for each rank, this is one of them.

@@ -4,8 +4,9 @@ import os
 import sys
 import traceback
 import warnings
+from contextlib import suppress
 from importlib import import_module
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 from tpinfer import log
 from tpinfer.cli import signals
@@ -28,6 +29,14 @@ def main(argv: list[str] | None = None) -> int:
     if group := sys.modules.get("tpinfer.parallel.group"):
         group.leave()
     return code if current_place().local_rank == 0 else 0
+
+
+def finish(code: int) -> NoReturn:
+    """Exit without unloading torch, which takes a second, and without waiting for a download that nobody needs."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)
 
 
 def report(error: TpinferError) -> int:

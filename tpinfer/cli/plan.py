@@ -4,7 +4,6 @@ import json
 from dataclasses import asdict, replace
 from typing import TextIO
 
-
 from tpinfer import log
 from tpinfer.cli import inputs
 from tpinfer.cli.arguments import Arguments, GeneralOptions

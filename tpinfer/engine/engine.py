@@ -1,13 +1,13 @@
 """The two ways in from Python: a sharded Transformers model, and the engine."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, Self
 
 from accelerate.utils import release_memory
 
 from tpinfer.engine import adapt
-from tpinfer.engine.loop import Event, Loop
+from tpinfer.engine.loop import Event, Fetch, Loop
 from tpinfer.engine.results import Delta, Result
 from tpinfer.engine.runner import Runner
 from tpinfer.engine.session import Request, Session
@@ -63,6 +63,12 @@ class Engine:
         self._events: Generator[Event] | None = None
         self._load_seconds = time.perf_counter() - session.started
 
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            raise TpinferError("This engine has been closed.")
+        return self._runner
+
     def generate(self, messages: Any, **options: Any) -> Result:
         """`messages` is text, or a qwen-vl-utils or OpenAI conversation. `options` are the sampling and media flags."""
         return next(delta.result for delta in self.stream(messages, **options) if delta.result)
@@ -83,12 +89,10 @@ class Engine:
                 return
         raise TpinferError("This stream was ended by a later call on its engine.")
 
-    def serve(self, count: int, fetch: Callable[[int], Request], show_prefill: bool = False) -> Iterator[Event]:
-        if self._runner is None:
-            raise TpinferError("This engine has been closed.")
+    def serve(self, count: int, fetch: Fetch, show_prefill: bool = False) -> Iterator[Event]:
         self._end_stream()
         chunk = chunk_size(self._session.options, self._session.target.cuda)
-        self._events = Loop(self._runner, chunk, self._load_seconds, show_prefill).run(count, fetch)
+        self._events = Loop(self.runner, chunk, self._load_seconds, show_prefill).run(count, fetch)
         return self._events
 
     def _end_stream(self) -> None:

@@ -18,11 +18,14 @@ from tpinfer.engine.scheduler import Prefill, Scheduler, Sequence
 from tpinfer.engine.session import Request
 from tpinfer.engine.vision import VisionFeed
 from tpinfer.errors import Stopped, TpinferError
+from tpinfer.families.prompt import Prompt
 from tpinfer.parallel import machine
 from tpinfer.parallel.load import weight_bytes
 
 #: A request's number, and what its latest token added or why it has failed.
 Event = tuple[int, Delta | TpinferError]
+#: Gives every rank the next request, or None if it is not ready, or raises its error on all. Told if the ranks are idle.
+Fetch = Callable[[bool], Request | None]
 #: In a prompt without media, recurrent state is saved at the last multiple of this.
 MARK_STEP = 256
 
@@ -35,7 +38,7 @@ class _Active:
     transcript: Transcript
     positions: Tensor
     next_position: int
-    started: float
+    started: float = 0.0
     feed: VisionFeed | None = None
     progress: log.Progress | None = None
     first_token: float = 0.0
@@ -60,28 +63,32 @@ class Loop:
         added = tokenizer.get_added_vocab()
         self.think_ids = added.get("<think>"), added.get("</think>")
 
-    def run(self, count: int, fetch: Callable[[int], Request]) -> Iterator[Event]:
-        """Answer `count` requests. `fetch` gives every rank the same one, or raises the same error on all."""
+    def run(self, count: int, fetch: Fetch) -> Iterator[Event]:
+        """Answer `count` requests. One is fetched ahead, so that its first frames decode while the model runs."""
         scheduler, fetched, waiting = self.scheduler, 0, None
         try:
             while fetched < count or waiting or scheduler.running:
-                if scheduler.has_vacancy and not waiting and fetched < count:
-                    fetched += 1
+                if not waiting and fetched < count:
                     try:
-                        waiting = self._sequence(fetched - 1, fetch(fetched - 1))
+                        if request := fetch(not scheduler.running):
+                            waiting, fetched = self._sequence(fetched, request), fetched + 1
                     except TpinferError as error:
-                        yield fetched - 1, _one_requests(error)
+                        yield fetched, _one_requests(error)
+                        fetched += 1
                         continue
-                if scheduler.has_vacancy and waiting and self._admit(waiting, count - fetched):
+                if waiting and scheduler.has_vacancy and self._admit(waiting, count - fetched):
                     waiting = None
-                step = scheduler.next_prefill()
-                yield from self._prefill(step) if step else self._decode(scheduler.running)
+                    continue
+                if step := scheduler.next_prefill():
+                    yield from self._prefill(step)
+                elif scheduler.running:
+                    yield from self._decode(scheduler.running)
         finally:
             for active in self.active.values():
                 active.end_prefill()
 
     def _sequence(self, number: int, request: Request) -> Sequence:
-        prompt, started = request.prompt, time.perf_counter()
+        prompt = request.prompt
         mark = (
             int(np.flatnonzero(prompt.is_media)[-1]) + 1
             if prompt.visuals
@@ -96,21 +103,25 @@ class Loop:
         transcript = Transcript(
             self.family.tokenizer, self.think_ids, prompt.thinking and self.think_ids[1] is not None
         )
-        self.active[sequence] = _Active(
-            number, request, sampler, transcript, positions, int(positions.max()) + 1, started
-        )
+        self.active[sequence] = _Active(number, request, sampler, transcript, positions, int(positions.max()) + 1)
+        # Media that a resident sequence has read will most likely be reused, and never decoded.
+        if prompt.visuals and not any(prompt.visuals[0].key() in old.keys for old in self.scheduler.resident):
+            self.active[sequence].feed = self._feed(prompt, 0)
         return sequence
+
+    def _feed(self, prompt: Prompt, reused: int) -> VisionFeed:
+        return VisionFeed(self.family, self.runner.model, self.group, prompt, reused)
 
     def _admit(self, sequence: Sequence, still_to_come: int) -> bool:
         admission = self.scheduler.admit(sequence, still_to_come)
         if admission is None:
             return False
         active = self.active[sequence]
+        active.started, prompt = time.perf_counter(), active.request.prompt
         self.runner.admit(sequence, admission, active.request.graphs)
-        if active.request.prompt.visuals:
-            active.feed = VisionFeed(
-                self.family, self.runner.model, self.group, active.request.prompt, admission.reused
-            )
+        if prompt.visuals and (active.feed is None or prompt.is_media[: admission.reused].any()):
+            active.end_prefill()
+            active.feed = self._feed(prompt, admission.reused)
         if self.show_prefill:
             active.progress = log.Progress("Reading the prompt", len(sequence.keys) - admission.reused, "token")
         return True

@@ -1,10 +1,11 @@
 """Everything that can be settled before weights load: the ranks, the model, a request's prompt, and whether it fits."""
 
+import copy
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -37,6 +38,9 @@ class Request:
     graphs: bool
 
 
+Made = TypeVar("Made", bound=Request | None)
+
+
 class Session:
     def __init__(self, model_options: ModelOptions, options: EngineOptions, seats: int = 1) -> None:
         self.started = time.perf_counter()
@@ -65,12 +69,24 @@ class Session:
         fetches = group.rank > 0 and group.place.local_rank == 0
         own = group.together(lambda: hub.fetch_settings(name, files.commit, with_code) if fetches else files)
         copies = group.gather((group.host, own) if group.place.local_rank == 0 else None)
-        return next((copy[1] for copy in copies if copy and copy[0] == group.host), files)
+        return next((found[1] for found in copies if found and found[0] == group.host), files)
 
     def prepare_for_engine(self) -> None:
         """Check that the step loop can run this model, and load its processor."""
         self.group.together(lambda: (adapt.check_runnable(self.blueprint), self.family.processor))
         self.target = self._target()
+
+    def first_layers(self, count: int, model_options: ModelOptions) -> Self:
+        """A session for the same checkpoint cut short, with other kernels or another dtype if asked."""
+        other, family = copy.copy(self), type(self.family)
+        dtype = self.blueprint.dtype if model_options.dtype == "auto" else getattr(torch, model_options.dtype)
+        other.model_options, other.blueprint = (
+            model_options,
+            self.blueprint.first_layers(count, dtype, family.extra_plan),
+        )
+        other.family, other.shares = family(other.blueprint), other.blueprint.shares(self.group.size, self.group.rank)
+        other.prepare_for_engine()
+        return other
 
     def require_weights_fit(self) -> None:
         smallest = replace(self.options, max_model_len=self.options.max_model_len or 2)
@@ -98,9 +114,11 @@ class Session:
         )
         return Request(prompt, sampling, job.slots, max(plan.room, job.slots), plan.graphs)
 
-    def receive(self, make: Callable[[], Request]) -> Request:
+    def receive(self, make: Callable[[], Made]) -> Made:
         """Call `make` on rank 0, and give every rank its request with the content of any URL in it."""
-        request: Request = self.group.on_first(make)
+        request = self.group.on_first(make)
+        if request is None or not request.prompt.visuals:
+            return request
         sources = {id(source): source for visual in request.prompt.visuals for source in visual.media.sources}
         for source in sources.values() if self.group.size > 1 else ():
             if source.path is None:

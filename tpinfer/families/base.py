@@ -68,6 +68,12 @@ class Family:
 
     # From a conversation to a prompt
 
+    def media_refusal(self) -> str | None:
+        if type(self) is Family and {"token_type_ids", "mm_token_type_ids"} & set(self.processor.model_input_names):
+            why = "its pictures need attention in both directions, or positions of their own"
+            return f"tpinfer runs {self.config.model_type} on text only: {why}."
+        return None
+
     def description_request(self, visuals: Sequence[Visual]) -> str:
         kinds = {visual.kind for visual in visuals}
         if len(kinds) > 1:

@@ -41,8 +41,11 @@ def describe(family: Family, turns: Sequence[Turn], opener: Opener) -> list[Visu
     parts = media_parts(turns)
     if parts and not family.placeholder_ids:
         raise InputError(f"{family.name} takes text only, and cannot be shown {parts[0].location!s:.100}.")
+    if parts and (refusal := family.media_refusal()):
+        raise InputError(refusal)
     if parts and type(family) is Family:
-        _check_general_route(family)
+        kind = family.config.model_type
+        log.note_once(f"{kind} takes the general route: each picture is encoded whole, and video is not read.")
     opened = [(opener(part), part.options) for part in parts]
     pictures = sum(isinstance(media, Picture) for media, _ in opened)
     return [describe_one(family, media, options, pictures) for media, options in opened]
@@ -108,17 +111,3 @@ def compose(family: Family, turns: Sequence[Turn], visuals: list[Visual]) -> Pro
     if not len(ids):
         raise InputError("The prompt is empty.")
     return Prompt(ids, is_media, visuals, thinking=text.rstrip().endswith("<think>"))
-
-
-def _check_general_route(family: Family) -> None:
-    if (
-        "token_type_ids" in family.processor.model_input_names
-        or "mm_token_type_ids" in family.processor.model_input_names
-    ):
-        raise InputError(
-            f"tpinfer runs {family.config.model_type} on text only: its pictures need attention in both directions, "
-            "or positions of their own."
-        )
-    log.note_once(
-        f"{family.config.model_type} takes the general route: each picture is encoded whole, and video is not read."
-    )

@@ -33,7 +33,7 @@ class Visual:
         """Negative, so that it is no token, and equal only where the features would be."""
         facts = (
             [source.identity for source in self.media.sources],
-            self.samples,
+            [(sample.time, sample.mark) for sample in self.samples],
             self.size,
             self.settings,
             self.seconds_per_piece,

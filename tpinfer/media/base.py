@@ -19,6 +19,7 @@ EPSILON = 1e-6
 class Sample:
     time: float  # seconds from the start of the video
     mark: int  # how the clip finds this frame again
+    keyframe: int = 0  # the mark from which decoding reaches it
 
 
 @dataclass(frozen=True)

@@ -70,12 +70,27 @@ class Blueprint:
     ) -> None:
         self.files, self.config, self.dtype, self.trust_remote_code = files, config, dtype, trust_remote_code
         self.quantization = read_quantization(getattr(config, "quantization_config", None))
+        self.whole: Blueprint | None = None  # if this has only the first layers of it
         self.skeleton = self.build()
         self.tied = internals.tied_names(self.skeleton)
         self.blocks: list[Block] = find_blocks(self.skeleton, extra_plan)
         self.shapes = {
             name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)
         }
+
+    @property
+    def layers(self) -> int:
+        return int(self.config.get_text_config().num_hidden_layers)
+
+    def first_layers(self, count: int, dtype: torch.dtype, extra_plan: Mapping[str, str]) -> "Blueprint":
+        config = copy.deepcopy(self.config)
+        text = config.get_text_config()
+        if vars(text).get("layer_types"):
+            text.layer_types = text.layer_types[:count]
+        text.num_hidden_layers = min(count, self.layers)
+        shorter = Blueprint(self.files, config, dtype, extra_plan, self.trust_remote_code)
+        shorter.whole = self
+        return shorter
 
     def build(self) -> Any:
         """A new, unsplit model without weights."""
@@ -93,6 +108,9 @@ class Blueprint:
 
     @cached_property
     def pieces(self) -> dict[str, list[checkpoint.Piece]]:
+        if self.whole:
+            own = self.skeleton.state_dict()
+            return {name: pieces for name, pieces in self.whole.pieces.items() if name in own}
         return checkpoint.match(self.skeleton, checkpoint.read_headers(self.files.weight_files()), self.quantization)
 
     def shares(self, ranks: int, rank: int) -> list[Share]:

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the hub, and fetches settings apart from weights."""
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -30,6 +31,17 @@ class ModelFiles:
         except (ValueError, KeyError) as error:
             raise InputError(f"{self.folder / INDEX} is not an index of weights: {error}.") from None
         return [self.folder / name for name in sorted(set(names))]
+
+    def identity(self) -> str:
+        """The commit or, for a folder, a digest of the config and of samples from all through the weights."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for path in filter(Path.exists, self.weight_files()):
+            with open(path, "rb") as file:
+                for step in range(64):
+                    digest.update(os.pread(file.fileno(), 4096, path.stat().st_size * step // 64))
+        return digest.hexdigest()[:16]
 
     def has_weights(self) -> bool:
         return all(path.exists() for path in self.weight_files())

@@ -18,6 +18,7 @@ class SharedMemory:
     def __init__(self, path: str, rank: int, ranks: int) -> None:
         self.call = native.library().all_reduce
         with open(path, "r+b") as file:
+            file.truncate(_size(ranks))
             self.memory = mmap.mmap(file.fileno(), _size(ranks))
         self.fixed = (ctypes.addressof(ctypes.c_char.from_buffer(self.memory)), MAILBOX_BYTES, rank, ranks)
 
@@ -34,7 +35,6 @@ def connect(rank: int, ranks: int, gather: Callable[[Any], list[Any]]) -> tuple[
     # An anonymous file, reached through rank 0's descriptor, leaves nothing behind however the job ends.
     label = f"tpinfer-{os.urandom(8).hex()}"
     with open(os.memfd_create(label), "r+b") as file:
-        file.truncate(_size(ranks))
         label, path = gather((label, f"/proc/{os.getpid()}/fd/{file.fileno()}"))[0]
         try:
             # In another container, the same path is another process's file.

@@ -1,0 +1,77 @@
+import functools
+import shutil
+
+import pytest
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from tests.support import clips, standins
+from tests.support.ranks import ROOT
+from tpinfer.errors import InputError
+from tpinfer.parallel import hub
+
+disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    """The folder of a stand-in, by name."""
+    return functools.cache(lambda name: standins.write(tmp_path_factory.mktemp(name), *standins.STANDINS[name]()))
+
+
+@pytest.fixture(scope="session")
+def moe(standin):
+    return standin("qwen3_vl_moe")
+
+
+@pytest.fixture
+def copy_of(standin, tmp_path):
+    return lambda name: shutil.copytree(standin(name), tmp_path / name)
+
+
+@pytest.fixture(scope="session")
+def released():
+    """The folder of a model from the hub, by id."""
+
+    def fetch(name):
+        try:
+            files = hub.fetch_settings(name, None, with_code=False)
+            hub.fetch_weights(files, bars=False)
+        except InputError as error:
+            pytest.skip(str(error))
+        return files.folder
+
+    return functools.cache(fetch)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """A public sample from beside the checkout."""
+
+    def find(name):
+        if not (path := ROOT.parent / "shared" / name).exists():
+            pytest.skip(f"no ../shared/{name}")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    """Five seconds, every frame unlike the others."""
+    return clips.write_video(
+        tmp_path_factory.mktemp("media") / "clip.mp4", (clips.noise(160, 96, seed) for seed in range(50))
+    )
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pictures")
+    for seed, size in enumerate([(200, 130), (90, 170), (260, 250)]):
+        clips.noise(*size, 100 + seed).save(folder / f"{seed}.png")
+    return sorted(folder.iterdir())

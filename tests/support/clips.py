@@ -1,0 +1,46 @@
+"""Pictures and videos made for tests."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+
+def noise(width, height, seed=0):
+    """Coarse random colours, which survive resizing and compression."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def numbered(number, width=96, height=64):
+    """Twelve bars that spell the number in binary, over a red lower left corner and a blue rest."""
+    pixels = np.zeros((height, width, 3), dtype=np.uint8)
+    pixels[: height // 2] = (255 * (number >> (np.arange(width) * 12 // width) & 1))[None, :, None]
+    pixels[height // 2 :, : width // 2, 0] = pixels[height // 2 :, width // 2 :, 2] = 255
+    return Image.fromarray(pixels)
+
+
+def number_of(image):
+    row = np.asarray(image.convert("L"))[image.height // 4]
+    return sum(int(row[int((bit + 0.5) * image.width / 12)] > 127) << bit for bit in range(12))
+
+
+def write_video(
+    path, frames, codec="libx264", rate=10, times=None, pix_fmt="yuv420p", options=None, setup=None, **container
+):
+    """`times` are in milliseconds. `setup(stream)` runs before the first frame."""
+    with av.open(str(path), "w", **container) as output:
+        stream = output.add_stream(codec, rate=rate, options=options or {})
+        for index, image in enumerate(frames):
+            if not index:
+                stream.width, stream.height, stream.pix_fmt = *image.size, pix_fmt
+                if times:
+                    stream.codec_context.time_base = Fraction(1, 1000)
+                if setup:
+                    setup(stream)
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = (times[index], Fraction(1, 1000)) if times else (index, 1 / Fraction(rate))
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return path

@@ -1,0 +1,1 @@
+"""The self-check: the sharded fast path against stock Transformers, stage by stage."""
