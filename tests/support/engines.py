@@ -1,6 +1,11 @@
 """Jobs for test ranks to run."""
 
 import tpinfer
+from tpinfer.families import open_family
+from tpinfer.families.compose import Library, compose, describe
+from tpinfer.families.messages import parse_messages
+from tpinfer.options import MediaOptions, ModelOptions
+from tpinfer.parallel.hub import fetch_settings
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 6}
 
@@ -12,3 +17,12 @@ def answer_all(cases):
         with tpinfer.Engine(model, **{"dtype": "float32"} | options) as engine:
             answers.append([engine.generate(messages, **GREEDY).to_dict() for messages in conversations])
     return answers
+
+
+def family_of(folder, **options):
+    return open_family(fetch_settings(str(folder), None, with_code=False), ModelOptions(**options))
+
+
+def prompt_of(family, messages, **media):
+    turns = parse_messages(messages, MediaOptions(**media))
+    return compose(family, turns, describe(family, turns, Library()))

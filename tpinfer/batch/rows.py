@@ -130,7 +130,7 @@ def _from_openai(record: dict[str, Any]) -> dict[str, Any]:
 
 def _row(record: Mapping[str, Any], folder: Path, defaults: Defaults) -> Row:
     name, media = record.get("id"), record.get("media") or []
-    if type(name) not in (str, int) or not str(name).strip():
+    if not isinstance(name, str | int) or isinstance(name, bool) or not str(name).strip():
         raise InputError("it needs an id, as text or a whole number.")
     prompt, system = (
         default if record.get(key) in (None, "") else record[key]
@@ -139,8 +139,9 @@ def _row(record: Mapping[str, Any], folder: Path, defaults: Defaults) -> Row:
     media = [media] if isinstance(media, str) else media
     if not isinstance(media, list) or not all(isinstance(text, str) for text in (prompt or "", system or "", *media)):
         raise InputError("prompt and system must be text, and media a path or a list of paths.")
-    own = any(record.get(key) is not None for key in SETTINGS)
-    sampling, options = (usual.updated(record) if own else usual for usual in (defaults.sampling, defaults.media))
+    sampling, options = defaults.sampling, defaults.media
+    if any(record.get(key) is not None for key in SETTINGS):  # otherwise all rows share the one object
+        sampling, options = sampling.updated(record), options.updated(record)
     if record.get("messages") is None:
         turns = single_turn(media, prompt, system, options)
     elif media or record.get("prompt"):

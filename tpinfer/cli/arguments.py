@@ -113,9 +113,8 @@ def parse(argv: list[str]) -> Arguments:
         return Arguments(name, inputs, values)
 
     keywords = [inspect.Parameter(field, inspect.Parameter.KEYWORD_ONLY, default=None) for field in command.fields()]
-    collect.__signature__ = inspect.Signature(
-        [inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL), *keywords]
-    )  # type: ignore[attr-defined]
+    positional = inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)
+    collect.__signature__ = inspect.Signature([positional, *keywords])  # type: ignore[attr-defined]
     arguments: Arguments = fire.Fire(collect, quoted, serialize=lambda _: None)
     for group in command.groups:
         group.pick(arguments.values)
@@ -127,7 +126,7 @@ def _quote(words: list[str], command: Command) -> list[str] | None:
 
     Returns None if help is asked for.
     """
-    fields, quoted, rest = command.fields(), [], iter(words)
+    fields, quoted, rest = command.fields(), list[str](), iter(words)
     for word in rest:
         if word in ("-h", "--help"):
             return None

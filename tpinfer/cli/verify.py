@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, TextIO
 
@@ -117,9 +117,7 @@ def _advice(first: str, whole: Session, layers: int, checker: _Checker) -> str:
     for name, value in trials:
         log.note(f"Checking again with --{name} {value}")
         try:
-            if all(
-                stage.agrees for stage in checker.run(whole.first_layers(layers, replace(options, **{name: value})))
-            ):
+            if all(stage.agrees for stage in checker.run(whole.first_layers(layers, options.updated({name: value})))):
                 return f"--{name} {value} avoids it."
         except DoesNotFit as error:
             if not error.shared:

@@ -52,12 +52,14 @@ def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    window: int | None,
+    attention_mask: int | None,
     scaling: float | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return module.tpinfer_attend(q, k, v, Attending(scaling or q.shape[-1] ** -0.5, window or 0, softcap or 0.0)), None
+    return module.tpinfer_attend(
+        q, k, v, Attending(scaling or q.shape[-1] ** -0.5, attention_mask or 0, softcap or 0.0)
+    ), None
 
 
 def _window(local_size: int | None = None, **_: Any) -> int | None:
@@ -66,9 +68,11 @@ def _window(local_size: int | None = None, **_: Any) -> int | None:
 
 
 def _widened_attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **settings: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **settings: Any
 ) -> tuple[Tensor, None]:
-    mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+    mask = (
+        attention_mask.float() if attention_mask is not None and attention_mask.is_floating_point() else attention_mask
+    )
     return sdpa_attention_forward(module, q.float(), k.float(), v.float(), mask, **settings)[0].to(q.dtype), None
 
 

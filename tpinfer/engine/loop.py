@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,8 @@ from tpinfer.parallel.load import weight_bytes
 
 #: A request's number, and what its latest token added or why it has failed.
 Event = tuple[int, Delta | TpinferError]
-#: Gives every rank the next request, or None if it is not ready, or raises its error on all. Told if the ranks are idle.
+#: Gives every rank the next request, or None if it is not ready, or raises its error on all.
+#: Its argument says whether the ranks have nothing else to do.
 Fetch = Callable[[bool], Request | None]
 #: In a prompt without media, recurrent state is saved at the last multiple of this.
 MARK_STEP = 256
@@ -46,8 +47,10 @@ class _Active:
     logprobs: list[float] = field(default_factory=list)
 
     def end_prefill(self) -> None:
-        for helper in filter(None, (self.feed, self.progress)):
-            helper.close()
+        if self.feed:
+            self.feed.close()
+        if self.progress:
+            self.progress.close()
         self.feed = self.progress = None
 
 
@@ -63,7 +66,7 @@ class Loop:
         added = tokenizer.get_added_vocab()
         self.think_ids = added.get("<think>"), added.get("</think>")
 
-    def run(self, count: int, fetch: Fetch) -> Iterator[Event]:
+    def run(self, count: int, fetch: Fetch) -> Generator[Event]:
         """Answer `count` requests. One is fetched ahead, so that its first frames decode while the model runs."""
         scheduler, fetched, waiting = self.scheduler, 0, None
         try:

@@ -48,17 +48,17 @@ class Sampler:
         if self.seen is not None:
             old = scores[self.seen]
             scores = scores.index_put((self.seen,), torch.where(old < 0, old * self.penalty, old / self.penalty))
-        token = self._sample(scores) if self.sampling.temperature else scores.argmax()[None]
+        token = self._sample(scores, heat) if (heat := self.sampling.temperature) else scores.argmax()[None]
         if self.seen is not None:
             self.seen = torch.cat((self.seen, token))
         # A NaN or infinite logit makes this NaN or infinite, which is how the engine notices one.
         return torch.cat((token.float(), logits[token] - logits.logsumexp(0)))
 
-    def _sample(self, scores: Tensor) -> Tensor:
+    def _sample(self, scores: Tensor, temperature: float) -> Tensor:
         top_k, top_p, ids = self.sampling.top_k or 0, self.sampling.top_p or 1.0, None
         if top_k > 0 or top_p < 1:
             scores, ids = scores.topk(min(top_k, len(scores)) if top_k > 0 else len(scores))
-        weights = ((scores - scores.max()).double() / self.sampling.temperature).softmax(0)
+        weights = ((scores - scores.max()).double() / temperature).softmax(0)
         if top_p < 1:
             weights = weights * (weights.cumsum(0) - weights < top_p)
         weights = weights * (weights >= self.min_p * weights.max())

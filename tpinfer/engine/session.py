@@ -73,7 +73,8 @@ class Session:
 
     def prepare_for_engine(self) -> None:
         """Check that the step loop can run this model, and load its processor."""
-        self.group.together(lambda: (adapt.check_runnable(self.blueprint), self.family.processor))
+        self.group.together(lambda: adapt.check_runnable(self.blueprint))
+        self.group.together(lambda: self.family.processor)
         self.target = self._target()
 
     def first_layers(self, count: int, model_options: ModelOptions) -> Self:
@@ -142,7 +143,9 @@ class Session:
     def load(self, every_linear: bool) -> tuple[Any, kernels.Kernels]:
         """This rank's share of the model, joined to the others'."""
         group, blueprint = self.group, self.blueprint
-        group.together(lambda: group.place.local_rank or hub.fetch_weights(blueprint.files, bars=group.rank == 0))
+        group.together(
+            lambda: None if group.place.local_rank else hub.fetch_weights(blueprint.files, bars=not group.rank)
+        )
         where = f"{log.plural(group.size, 'rank')} ({group.device.type})"
         log.note(f"{self.family.name} in {str(blueprint.dtype).removeprefix('torch.')} on {where}")
 

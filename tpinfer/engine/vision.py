@@ -18,7 +18,7 @@ from tpinfer.parallel.group import Group
 
 class _Piece(NamedTuple):
     visual: int
-    index: int
+    number: int
     tokens: int
 
 
@@ -99,4 +99,4 @@ class VisionFeed:
 
     def _pixels(self, own: list[_Piece]) -> Generator[dict[str, Any]]:
         for visual, pieces in groupby(own, key=lambda piece: piece.visual):
-            yield from self.family.pixels(self.visuals[visual], [piece.index for piece in pieces])
+            yield from self.family.pixels(self.visuals[visual], [piece.number for piece in pieces])

@@ -46,7 +46,12 @@ def _main_stream(name: str, container: Any) -> Any:
     cover = av.stream.Disposition.attached_pic
     streams = [stream for stream in container.streams.video if not stream.disposition & cover]
     if not streams:
-        raise InputError(f"{name}: it has {'only audio, and ' if container.streams.audio else ''}no video stream.")
+        why = (
+            "it has only audio, and no video stream"
+            if container.streams.audio
+            else "it is truncated, or has no video stream"
+        )
+        raise InputError(f"{name}: {why}.")
     stream = next((stream for stream in streams if stream.disposition & av.stream.Disposition.default), streams[0])
     if stream.codec_context is None:
         raise InputError(f"{name}: there is no decoder for its video codec.")
@@ -68,4 +73,6 @@ def check_complete(name: str, container: Any, stream: Any, last_end: float) -> N
         )
         cut = kind.startswith(("matroska", "avi", "flv")) and last_end < promised - min(1.0, max(0.2, promised / 20))
     if cut:
-        raise InputError(f"{name}: the video is truncated; it stops at {last_end:.1f} s of {promised:.1f} s.")
+        raise InputError(
+            f"{name}: the video is truncated or damaged; it stops at {last_end:.1f} s of {promised:.1f} s."
+        )

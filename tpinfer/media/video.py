@@ -121,7 +121,7 @@ class Video(Clip):
         if self.listed:
             return
         with demuxing(self.sources[0]) as (container, stream):
-            marks, reached = iter(()), -1.0
+            marks, reached = iter(list[int]()), -1.0
             for start, end in stretches:
                 if reached < 0 or start - reached > SHORT / 10 / self.rate:  # a short way on, reading is cheaper
                     marks, reached = self._list(container, stream, self.timeline.mark(start)), 0.0

@@ -88,7 +88,7 @@ def match(model: Any, stored: dict[str, Stored], quantization: Quantization | No
             found[first] = found.pop(second)
     missing = shapes.keys() - found.keys() - internals.tied_names(model).keys()
     missing |= {f"{name} (expert {min(parts)[0]})" for name, parts in lacking.items() if parts}
-    for problem, names in zip(("lacks", "has unexpected"), internals.without_ignored(model, missing, unexpected)):
+    for problem, names in (("lacks", missing), ("has unexpected", internals.without_ignored(model, unexpected))):
         if names:
             some = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
             raise InputError(f"The checkpoint does not match its config: it {problem} tensors {some}.")

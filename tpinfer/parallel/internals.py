@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from transformers import initialization
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import moe
 from transformers.utils import chat_template_utils
-from transformers.utils.loading_report import LoadStateDictInfo
 
 from tpinfer.errors import InputError
 
@@ -81,14 +80,11 @@ def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
     return found
 
 
-def without_ignored(model: Any, missing: set[str], unexpected: set[str]) -> tuple[set[str], set[str]]:
+def without_ignored(model: Any, unexpected: set[str]) -> set[str]:
     """Drop what the model class declares harmless, such as a speculative-decoding head that it does not build."""
-    info = LoadStateDictInfo(
-        missing_keys=set(), unexpected_keys=unexpected, mismatched_keys=set(),
-        error_msgs=[], conversion_errors={}, skipped_pp_keys=set(),
-    )  # fmt: skip
+    info = SimpleNamespace(missing_keys=set(), unexpected_keys=unexpected)
     model._adjust_missing_and_unexpected_keys(info)
-    return missing, info.unexpected_keys
+    return info.unexpected_keys
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from tpinfer.parallel.group import Group
 from tpinfer.parallel.partition import Share
 
 
-def use_weight_kernels(model: nn.Module, kernels: Kernels, every_linear: bool) -> None:
+def use_weight_kernels(model: Any, kernels: Kernels, every_linear: bool) -> None:
     """Experts and packed layers always run on tpinfer's kernels; stock code cannot read the latter."""
     for module in model.modules():
         if internals.is_experts(module):
@@ -29,7 +29,7 @@ def use_weight_kernels(model: nn.Module, kernels: Kernels, every_linear: bool) -
             module.forward = kernels.experts(
                 Weight.of(module, "gate_up_proj"), Weight.of(module, "down_proj"), activation
             )
-        elif type(module) is nn.Linear and (every_linear or hasattr(module, "weight_packing")):
+        elif module.__class__ is nn.Linear and (every_linear or hasattr(module, "weight_packing")):
             module.forward = kernels.linear(Weight.of(module), module.bias)
 
 
@@ -67,7 +67,7 @@ def join_ranks(model: Any, shares: Sequence[Share], group: Group) -> None:
         module = model.get_submodule(share.block.output)
         if share.block.kind != "vocabulary":
             module.forward = _summed(module.forward, group)
-        elif isinstance(module, nn.Embedding):
+        elif module is model.get_input_embeddings():
             module.padding_idx = None
             module.forward = _embedding(module.forward, share.units, group)
         else:

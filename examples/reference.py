@@ -1,0 +1,25 @@
+"""Stock `generate` on a sharded model: torchrun --nproc_per_node=2 examples/reference.py MODEL picture.png"""
+
+import os
+import sys
+
+from transformers import AutoProcessor
+
+import tpinfer
+
+name, picture = sys.argv[1:]
+model = tpinfer.load_model(name)  # joins the ranks, picks this rank's GPU, and reads only this rank's slices
+processor = AutoProcessor.from_pretrained(name)
+
+content = [{"type": "image", "path": picture}, {"type": "text", "text": "Describe this image."}]
+inputs = processor.apply_chat_template(
+    [{"role": "user", "content": content}],
+    add_generation_prompt=True,
+    tokenize=True,
+    return_dict=True,
+    return_tensors="pt",
+).to(model.device, model.dtype)
+
+output = model.generate(**inputs, max_new_tokens=64)  # every rank calls it, with the same inputs
+if os.environ.get("RANK", "0") == "0":
+    print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))

@@ -1,0 +1,187 @@
+import json
+import os
+import resource
+import signal
+
+import pytest
+
+import tpinfer
+from tests.support import clips, oracle
+from tests.support.ranks import on_ranks, run, start, until
+from tests.support.server import serving
+from tpinfer.batch.results import ResultsFile
+from tpinfer.engine.runner import Runner
+from tpinfer.families.qwen import Qwen3VL
+
+
+def write_rows(folder, rows):
+    (folder / "in.jsonl").write_text("\n".join(json.dumps(row, default=str) for row in rows))
+    return "batch", folder / "in.jsonl", "--output", folder / "out.jsonl"
+
+
+def results(folder):
+    records = [json.loads(line) for line in (folder / "out.jsonl").read_text().split("\n")[:-1]]
+    by_id = {record["id"]: record for record in records}
+    assert len(by_id) == len(records)
+    return by_id
+
+
+def alone(folder, rows):
+    with tpinfer.Engine(folder) as engine:
+        return {
+            row["id"]: engine.generate(
+                oracle.ask(row["prompt"], *row["media"]),
+                **{k: v for k, v in row.items() if k not in ("id", "prompt", "media")},
+            ).to_dict()
+            for row in rows
+        }
+
+
+def count_work():
+    """Says on stderr what was encoded, and how large each decode step was."""
+    encode, decode = Qwen3VL.encode, Runner.decode
+    Qwen3VL.encode = lambda *args: os.write(2, b"[encode]") and encode(*args)
+    Runner.decode = lambda self, batch, *rest: os.write(2, b"[%d]" % len(batch)) and decode(self, batch, *rest)
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("qwen3_vl_moe", 2), ("qwen3_5_moe", 3)])
+def test_every_row_equals_itself_alone_and_a_shared_video_is_encoded_once(
+    name, ranks, standin, clip, pictures, tmp_path
+):
+    twin = clips.write_video(
+        tmp_path / "twin.mp4", (clips.noise(160, 96, seed) for seed in range(50, 100))
+    )  # same tokens
+    variants = [{"media": [clip]}, {"media": [twin]}, {"media": []}, {"media": [clip], "temperature": 1.2, "seed": 5}]
+    rows = [
+        {
+            "id": n,
+            "prompt": "A long text. " * 25 + "?" * n,
+            "max_tokens": 3 + n * 5 % 11,
+            "ignore_eos": True,
+            **variants[n % 4],
+        }
+        for n in range(12)
+    ]
+    rows.append(rows[0] | {"id": "other settings", "max_pixels": 4096})
+    rows.append(rows[0] | {"id": "longer", "media": [clip, pictures[0]], "max_tokens": 30})
+    flags = ("--model", standin(name), "--max-num-seqs", 4, "--max-num-batched-tokens", 100)
+    outcome = run(ranks, *write_rows(tmp_path, rows), *flags, before=count_work)
+    assert outcome.code == 0, outcome.err
+    for key, expected in on_ranks(1, alone, standin(name), rows)[0].items():
+        oracle.assert_same(results(tmp_path)[key], expected)
+        assert results(tmp_path)[key].keys() == {"id", "format_version", "made_from", *expected}
+    assert (
+        outcome.err.count("[encode]") == 4 * 5 + 1
+    )  # five pairs each for clip, its other settings, twin, and the last row
+    assert "[4]" in outcome.err and "[5]" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "internvl", "llava_onevision", "ovis2", "blip2", "gemma2"]
+)
+def test_every_family_batches_and_plans(name, standin, pictures, tmp_path):
+    rows = [
+        {"id": n, "prompt": "What? " * (n + 9), "media": pictures[n // 2 : n // 2 + (name != "gemma2")]}
+        for n in range(3)
+    ]
+    flags = ("--model", standin(name), "--max-tokens", 8, "--ignore-eos")
+    assert run(2, *write_rows(tmp_path, rows), *flags).code == 0
+    for row in rows:
+        result = results(tmp_path)[row["id"]]
+        oracle.assert_same(result, oracle.answer(standin(name), oracle.ask(row["prompt"], *row["media"]), result))
+    plan = run(1, "plan", *row["media"], "--prompt", row["prompt"], "--gpus", 2, *flags, "--json").json
+    assert plan["prompt_tokens"] == result["prompt_tokens"]
+    assert [rank["weight_bytes"] for rank in plan["ranks"]] == [rank["weight_bytes"] for rank in result["ranks"]]
+
+
+def test_bad_rows_get_their_errors_and_are_tried_again(moe, clip, tmp_path):
+    data = clip.read_bytes()
+    (tmp_path / "damaged.mp4").write_bytes(data[: len(data) // 2] + bytes(5000) + data[len(data) // 2 + 5000 :])
+    with serving(lambda _: (200, {}, data)) as (url, log):
+        rows = [
+            {"id": "absent", "media": "later.mp4"},
+            {"id": "damaged", "media": "damaged.mp4"},
+            {"id": "long", "prompt": "a" * 40_000},
+        ]
+        rows += [{"id": n, "media": f"{url}/v", "prompt": f"{n}?"} for n in range(3)]
+        words = (*write_rows(tmp_path, rows), "--model", moe, "--max-tokens", 3, "--json")
+        first = run(2, *words)
+    assert (first.code, first.json["failed"], first.json["answered"], len(log)) == (4, 3, 3, 1)
+    for key, cause in {"absent": "no such file", "damaged": "damaged", "long": "context"}.items():
+        assert cause in results(tmp_path)[key]["error"]
+    (tmp_path / "later.mp4").write_bytes(data)
+    assert "1 answered, 2 failed, 3 answered before" in run(3, *words).err
+    assert len(results(tmp_path)) == 6 and "text" in results(tmp_path)["absent"]
+
+
+def test_after_a_kill_and_a_signal_on_other_rank_counts_every_row_has_one_answer(moe, tmp_path):
+    words = (
+        *write_rows(tmp_path, [{"id": n, "prompt": f"{n}?"} for n in range(60)]),
+        "--model",
+        moe,
+        "--max-tokens",
+        20,
+        "--max-num-seqs",
+        2,
+    )
+    (out := tmp_path / "out.jsonl").touch()
+    for ranks, number in [(2, signal.SIGKILL), (3, signal.SIGTERM)]:
+        before, job = out.read_text().count("\n"), start(ranks, *words)
+        until(lambda before=before: out.read_text().count("\n") > before + 2)
+        for process in job.processes:
+            os.kill(process.pid, number)
+        assert job.wait(20).code in (-number, 128 + number) and out.read_text().count("\n") < 60
+    kept = out.read_text()
+    assert run(1, *words).code == 0
+    assert results(tmp_path).keys() == set(range(60)) and out.read_text().startswith(kept)
+    again = run(2, *words)
+    assert "60 answered before" in again.err and "Loading" not in again.err
+    assert "other settings" in run(1, *words, "--temperature", 1).error
+
+
+def fill_the_disk():
+    append = ResultsFile.append
+
+    def limited(self, *args):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, resource.RLIM_INFINITY))
+        append(self, *args)
+
+    ResultsFile.append = limited
+
+
+def test_a_full_disk_is_a_clear_error_that_spoils_nothing(moe, tmp_path):
+    words = (
+        *write_rows(tmp_path, [{"id": n, "prompt": f"{n}?"} for n in range(12)]),
+        "--model",
+        moe,
+        "--max-tokens",
+        3,
+    )
+    assert "free some disk space" in run(2, *words, before=fill_the_disk).error
+    assert 0 < len(results(tmp_path)) < 12 and (tmp_path / "out.jsonl").read_text().endswith("\n")
+    assert run(1, *words).code == 0 and len(results(tmp_path)) == 12
+
+
+def test_a_folder_split_into_shards(moe, pictures, tmp_path):
+    for shard in ("0/2", "1/2"):
+        assert (
+            run(
+                1,
+                "batch",
+                pictures[0].parent,
+                "--output",
+                tmp_path / "r.jsonl",
+                "--model",
+                moe,
+                "--max-tokens",
+                2,
+                "--shard",
+                shard,
+            ).code
+            == 0
+        )
+    ids = {
+        file.name: sorted(json.loads(line)["id"] for line in file.read_text().splitlines())
+        for file in tmp_path.iterdir()
+    }
+    assert ids == {"r.0-of-2.jsonl": ["0.png", "2.png"], "r.1-of-2.jsonl": ["1.png"]}

@@ -1,0 +1,86 @@
+import sys
+
+import pytest
+
+from tests.support.ranks import ROOT, shell
+from tpinfer.cli.arguments import COMMANDS, help_text, parse
+from tpinfer.errors import InputError
+from tpinfer.options import MediaOptions, Sampling, flag
+
+TYPED = [
+    "clip#2.mp4",
+    "cats, dogs",
+    "1e3",
+    "007",
+    "None",
+    "True",
+    "[1, 2]",
+    "{a: b}",
+    'it\'s "so"',
+    "a\\nb\nc",
+    "é 🐈",
+    "a=b",
+    " ",
+    "$(x)",
+]
+
+
+@pytest.mark.parametrize("value", TYPED)
+def test_values_arrive_as_typed(value):
+    arguments = parse([value, "--prompt", value, f"--system={value}", "--json", value])
+    assert arguments.inputs == (value, value)
+    assert arguments.values == {"prompt": value, "system": value, "json": "true"}
+
+
+def test_dashes_underscores_and_values_that_begin_with_a_dash():
+    arguments = parse(
+        ["--max_tokens", "1e3", "--ignore-eos=false", "--prompt", "- a list", "--top-k", "-1", "--", "--json", "-"]
+    )
+    assert Sampling.pick(arguments.values) == Sampling(max_tokens=1000, top_k=-1)
+    assert (arguments.values["prompt"], arguments.inputs) == ("- a list", ("--json", "-"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("90", 90), ("1.5", 1.5), ("1:30", 90), ("1:02:03.5", 3723.5), ("0:00:07", 7)]
+)
+def test_times(typed, seconds):
+    assert MediaOptions(video_end=typed).video_end == seconds
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--max-token 5", "Unknown flag --max-token. Did you mean --max-tokens?"),
+        ("--output x", "Unknown flag --output"),
+        ("--prompt", "needs a value"),
+        ("--prompt --json", "needs a value"),
+        ("--max-tokens 0", "whole number from 1"),
+        ("--max-tokens 2.5", "whole number from 1"),
+        ("--temperature nan", "from 0 up, not 'nan'"),
+        ("--top-p 1.5", "at most 1"),
+        ("--fps -1", "above 0"),
+        ("--dtype int8", "one of auto, bfloat16"),
+        ("--json=maybe", "true or false"),
+        ("--video-start 1:75", "seconds or h:mm:ss"),
+        ("--video-start 5 --video-end 5", "must come after"),
+        ("--prompt a --prompt-file b", "not both"),
+        ("batch x --shard 2/2", "I from 0 to N - 1"),
+    ],
+)
+def test_mistakes(words, message):
+    with pytest.raises(InputError, match=message):
+        parse(words.split())
+
+
+def test_help_imports_no_torch_and_other_ranks_are_silent():
+    first, second = (
+        shell(sys.executable, "-X", "importtime", "-m", "tpinfer", "--help", env={"RANK": rank, "WORLD_SIZE": "2"})
+        for rank in "01"
+    )
+    assert (first.out, second.out) == (help_text("run") + "\n", "")
+    assert " torch" not in first.err
+
+
+def test_every_flag_is_in_the_manual():
+    manual = (ROOT / "docs" / "command-line.md").read_text()
+    assert [name for command in COMMANDS.values() for name in command.fields() if f"`{flag(name)}" not in manual] == []

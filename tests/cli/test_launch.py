@@ -1,0 +1,73 @@
+"""The ways that users start it, with nothing preloaded."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.engine.test_released import SMOLVLM
+from tests.support.ranks import ENVIRONMENT, NO_GPU, ROOT, free_port, run, shell
+
+ASK = ("--prompt", "it's $(a) test", "--max-tokens", "4", "--json")
+TORCHRUN = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2")
+
+
+@pytest.fixture(scope="module")
+def expected(moe):
+    return run(1, *ASK, "--model", moe).json["token_ids"]
+
+
+def test_torchrun_describes_a_drawn_clip_with_the_default_model(released, tmp_path):
+    released(SMOLVLM)
+    assert shell(sys.executable, ROOT / "examples/draw_clip.py", tmp_path / "clip.mp4").code == 0
+    outcome = shell(
+        *TORCHRUN, "-m", "tpinfer", tmp_path / "clip.mp4", "--max-frames", 2, "--max-tokens", 40, "--verbose"
+    )
+    assert outcome.code == 0 and "red" in outcome.out.lower(), outcome.out + outcome.err
+    assert f"Using {SMOLVLM}" in outcome.err and "Kernels: native" in outcome.err
+
+
+def test_the_script_keeps_the_exit_code_and_hides_torchruns_traceback(moe):
+    outcome = shell(ROOT / "launch/one_node.sh", "--gpus", 2, "--model", moe, "--prompt", "--log", "--gpu-memory", 0.1)
+    assert (outcome.code, outcome.err) == (3, outcome.error + "\n")
+
+
+def test_two_nodes_give_one_answer(moe, expected):
+    address = f"127.0.0.1:{free_port()}"
+    script, words = ROOT / "launch/multi_node.sh", (address, *ASK, "--model", moe)
+    with subprocess.Popen(
+        [script, "2", "1", *words], env=ENVIRONMENT | NO_GPU, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as other:
+        result = shell(script, 2, 0, *words).json
+        assert other.communicate(timeout=60)[0] == b"" and other.returncode == 0
+    assert (result["token_ids"], len(result["ranks"])) == (expected, 2)
+
+
+def test_a_node_that_never_starts_is_reported(moe):
+    address = f"127.0.0.1:{free_port()}"
+    assert (
+        f"did not meet at {address}"
+        in shell(ROOT / "launch/multi_node.sh", 2, 0, address, *ASK, "--model", moe, "--timeout", 2).error
+    )
+
+
+def test_every_example_runs(moe, standin, clip, pictures):
+    runs = {"reference.py": (moe, pictures[0]), "stream.py": (clip, moe, standin("qwen3_vl"))}
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*runs, "draw_clip.py"}
+    for name, words in runs.items():
+        outcome = shell(*TORCHRUN, ROOT / "examples" / name, *words, errors="replace")
+        assert outcome.code == 0 and outcome.out.strip(), outcome.err
+
+
+def test_a_wheel_runs_as_one_rank_outside_the_checkout(moe, expected, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "tpinfer", source / "tpinfer")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    assert shell(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source).code == 0
+    # -S leaves out the editable install, which would stand in for anything missing from the wheel.
+    path = {"PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"}
+    outcome = shell(sys.executable, "-S", "-m", "tpinfer", *ASK, "--model", moe, cwd=tmp_path, env=path)
+    assert outcome.json["token_ids"] == expected and "slower" not in outcome.err

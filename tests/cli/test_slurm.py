@@ -1,0 +1,70 @@
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.support import slurm
+from tests.support.ranks import ROOT, run, shell, until
+
+pytestmark = pytest.mark.skipif(
+    os.geteuid() != 0 or not all(map(shutil.which, slurm.PROGRAMS)), reason="needs SLURM's programs, as root"
+)
+ASK = ("--prompt", 'it\'s "$(touch pwned)"; * #1', "--max-tokens", 4, "--json")
+
+
+@pytest.fixture(scope="module")
+def env(tmp_path_factory):
+    with slurm.cluster(tmp_path_factory.mktemp("slurm")) as env:
+        yield env
+
+
+@pytest.fixture
+def command(env, tmp_path):
+    return lambda *words: shell(*words, env=env, cwd=tmp_path)
+
+
+def sbatch(script, *flags):
+    return "sbatch", "-p", "main", "-A", "science", "--parsable", *flags, ROOT / "slurm" / f"{script}.sbatch"
+
+
+@pytest.mark.parametrize(("script", "ranks"), [("one_node", 1), ("multi_node", 2)])
+def test_a_job_needs_only_a_partition_and_an_account(script, ranks, command, moe, tmp_path):
+    outcome = command(*sbatch(script, "--wait"), *ASK, "--model", moe)
+    log = (tmp_path / f"slurm-{outcome.out.strip()}.out").read_text()
+    [result] = [json.loads(line) for line in log.splitlines() if line.startswith("{")] or [log]
+    assert outcome.code == 0 and len(result["ranks"]) == ranks, log
+    assert result["logprobs"] == pytest.approx(run(1, *ASK, "--model", moe).json["logprobs"], abs=1e-4)
+    assert not (tmp_path / "pwned").exists()
+
+
+def test_plain_srun_with_a_gpu_for_each_task(command, moe):
+    srun = ("srun", "-p", "main", "--nodes=2", "--ntasks=3", "--gpus-per-task=1")
+    assert (
+        len(command(*srun, sys.executable, "-m", "tpinfer", *ASK, "--model", moe, "--device", "cpu").json["ranks"]) == 3
+    )
+
+
+def test_an_array_stops_on_its_warning_requeues_itself_and_resumes(command, moe, tmp_path):
+    # The second job's rows are long, so that it is still at work when it is warned.
+    rows = [
+        {"id": n, "prompt": f"Question {n}", "max_tokens": 400 if n % 2 else 2, "ignore_eos": True} for n in range(16)
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = command(
+        *sbatch("array"), "in.jsonl", "--output", "out.jsonl", "--model", moe, "--max-num-seqs", 1
+    ).out.strip()
+    files = [tmp_path / f"out.{shard}-of-2.jsonl" for shard in (0, 1)]
+    until(lambda: files[1].exists() and files[1].read_text(), 180)
+    command("scancel", "--batch", "--signal=USR1", f"{job}_1")
+    until(lambda: command("squeue", "-h", "-j", f"{job}_1", "-o", "%t").out.strip() == "PD")
+    assert 0 < len(files[1].read_text().splitlines()) < 8
+    # SLURM holds a requeued job back for two minutes. Moving that hold also needs the old launch credential to lapse.
+    until(lambda: command("scontrol", "update", f"JobId={job}_1", "StartTime=now").code == 0)
+    until(lambda: not command("squeue", "-h").out, 240)
+    assert [[json.loads(line)["id"] for line in file.read_text().splitlines()] for file in files] == [
+        [*range(0, 16, 2)],
+        [*range(1, 16, 2)],
+    ]
+    assert (tmp_path / f"slurm-{job}_1.out").read_text().count("Stopped by SIGTERM") == 1

@@ -1,0 +1,106 @@
+"""Each fast operation against its twin, at odd sizes. The CPU, interpreter and CUDA tests all run these."""
+
+import torch
+
+from tpinfer.kernels import Kernels, Weight
+from tpinfer.kernels.attention import Attending
+from tpinfer.kernels.weights import Packing
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TWINS = Kernels()
+
+
+def close(fast, twin, dtype):
+    assert fast.dtype == dtype and fast.shape == twin.shape
+    if twin.numel():
+        torch.testing.assert_close(fast.float(), twin, rtol=0, atol=TOLERANCE[dtype] * float(twin.abs().max()))
+
+
+def weight(shape, form, dtype, device):
+    if form is None:
+        return Weight((torch.randn(shape) / max(1, shape[-1]) ** 0.5).to(device, dtype))
+    *lead, rows, columns = shape
+    packing = Packing(form, row_block=2 if rows % 2 == 0 and form == "fp8" else 1, group=32, phase=24)
+    scales = (torch.rand(*lead, rows // packing.row_block, (columns + 24 + 31) // 32) + 0.5) / max(1, columns) ** 0.5
+    if form == "fp8":  # every byte but the two NaNs
+        data, scales = (
+            torch.randint(0, 127, shape, dtype=torch.uint8) | torch.randint(0, 2, shape, dtype=torch.uint8) << 7,
+            scales / 100,
+        )
+    else:
+        data, scales = torch.randint(-(2**31), 2**31, (*lead, rows, columns // 8), dtype=torch.int32), scales / 4
+    return Weight(data.to(device), scales.to(device), packing)
+
+
+def check_linear(kernels, dtype, form, device="cpu", token_counts=(1, 2, 3, 5, 12, 13, 25, 41, 270)):
+    torch.manual_seed(0)
+    for rows, columns in [(53, 72 if form == "int4" else 77), (100, 304), (0, 16), (7, 0)]:
+        w, bias = weight((rows, columns), form, dtype, device), torch.randn(rows).to(device, dtype)
+        for tokens in token_counts:
+            x = torch.randn(1, columns, tokens).to(device, dtype).mT  # not contiguous
+            close(kernels.linear(w, bias)(x), TWINS.linear(w, bias.float())(x.float()), dtype)
+
+
+def check_experts(kernels, dtype, form, device="cpu", token_counts=(1, 2, 9, 40, 600)):
+    torch.manual_seed(0)
+    for hidden, width in [(40, 24) if form == "int4" else (43, 21), (136, 80), (16, 0)]:
+        gate_up, down = (
+            weight((7, 2 * width, hidden), form, dtype, device),
+            weight((7, hidden, width), form, dtype, device),
+        )
+        for tokens in token_counts:
+            x = torch.randn(tokens, hidden).to(device, dtype)
+            # Expert 2 is never chosen and expert 4 always is.
+            gains, ids = (torch.rand(tokens, 7) + torch.tensor([0, 0, -9, 0, 1, 0, 0])).to(device).topk(3)
+            fast = kernels.experts(gate_up, down)(x, ids, gains.to(dtype))
+            close(fast, TWINS.experts(gate_up, down)(x.float(), ids, gains.to(dtype).float()), dtype)
+
+
+def check_decode_attention(kernels, dtype, device="cpu"):
+    torch.manual_seed(0)
+    for heads, kv_heads, dim, spans, how in [
+        (3, 1, 20, [[5], [204]], Attending(0.3)),
+        (4, 2, 64, [[0, 90, 200], [0, 199, 270]], Attending(0.1)),
+        (3, 3, 40, [[7, 150], [140, 160]], Attending(0.4, window=33, softcap=2.0)),
+    ]:
+        spans, batch = torch.tensor(spans, device=device), len(spans[0])
+        q, k, v = (
+            torch.randn(batch, 1, count, dim).to(device, dtype).transpose(1, 2) for count in (heads, kv_heads, kv_heads)
+        )
+        cache = torch.randn(2, kv_heads, 271, dim).to(device, dtype)
+        twin_cache = cache.to(torch.float32, copy=True)
+        fast = kernels.decode_attention(q, k, v, *cache, spans, how)
+        close(fast, TWINS.decode_attention(q.float(), k.float(), v.float(), *twin_cache, spans, how), dtype)
+        assert torch.equal(cache.float(), twin_cache)
+
+
+def check_norm_and_rope(kernels, dtype, device="cpu"):
+    torch.manual_seed(0)
+    for tokens, offset in [(1, 0.0), (700, 1.0)]:
+        x, gain = torch.randn(2, tokens, 53).to(device, dtype), torch.randn(53).to(device, dtype)
+        close(kernels.rms_norm(gain, 1e-2, offset)(x), TWINS.rms_norm(gain.float(), 1e-2, offset)(x.float()), dtype)
+    for tokens, rotated in [(1, 44), (37, 22)]:
+        q, k = (torch.randn(2, heads, tokens, 44).to(device, dtype) for heads in (3, 1))
+        tables = torch.randn(2, 2, tokens, rotated).to(device, dtype)
+        twin = TWINS.rope(q.to(torch.float32, copy=True), k.to(torch.float32, copy=True), *tables.float())
+        for fast, expected in zip(kernels.rope(q, k, *tables), twin):
+            close(fast, expected, dtype)
+
+
+def check_prefill_attention(dtype, device="cpu"):
+    from tpinfer.kernels.attention import BLOCK, attend
+
+    torch.manual_seed(0)
+    for tokens, context in [(1, 1), (19, 19), (1, 50), (37, 2 * BLOCK + 100)]:
+        for how in [
+            Attending(0.2),
+            Attending(0.2, window=11),
+            Attending(0.2, window=BLOCK + 9),
+            Attending(0.5, softcap=1.5),
+        ]:
+            q, (k, v) = torch.randn(6, tokens, 32).to(device, dtype), torch.randn(2, 2, context, 32).to(device, dtype)
+            scores = q.float() @ k.float().repeat_interleave(3, 0).mT * how.scale
+            scores = (scores / how.softcap).tanh() * how.softcap if how.softcap else scores
+            age = (torch.arange(context - tokens, context)[:, None] - torch.arange(context)).to(device)
+            scores[:, (age < 0) | (age >= (how.window or context))] = -torch.inf
+            close(attend(q, k, v, how), (scores.softmax(-1) @ v.float().repeat_interleave(3, 0)).transpose(0, 1), dtype)

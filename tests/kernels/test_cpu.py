@@ -1,0 +1,68 @@
+import platform
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.kernels import cases
+from tpinfer.kernels import Weight, native
+from tpinfer.kernels.attention import Attending, attend
+from tpinfer.kernels.cpu import CpuKernels
+from tpinfer.kernels.weights import Packing
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+#: The second has no x86 intrinsics and panels as wide as AVX-512's, so that this machine runs other machines' code.
+TARGETS = [("-march=native",), ("-DLANES=16", *["-march=x86-64"] * (platform.machine() == "x86_64"))]
+
+
+@pytest.fixture(scope="module", params=TARGETS, ids=["native", "portable"])
+def kernels(request):
+    return CpuKernels(native.library(request.param))
+
+
+@pytest.mark.parametrize("form", [None, "fp8", "int4"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_match_their_twins(kernels, dtype, form):
+    cases.check_linear(kernels, dtype, form)
+    cases.check_experts(kernels, dtype, form)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_norm_and_rotation_match_their_twins(kernels, dtype):
+    cases.check_decode_attention(kernels, dtype)
+    cases.check_norm_and_rope(kernels, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_results_round_as_torch_rounds_and_keep_nan_and_infinity(kernels, dtype):
+    values = torch.cat(
+        [torch.randn(500) * torch.logspace(-9, 6, 500), torch.tensor([torch.nan, torch.inf, -torch.inf, 0])]
+    )
+    fast = kernels.linear(Weight(values[:, None].clone()), None)(torch.ones(1, 1, dtype=dtype))
+    torch.testing.assert_close(fast[0], values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_fp8_value_is_read_exactly(kernels):
+    data = torch.tensor([[byte] for byte in range(256) if byte & 127 != 127], dtype=torch.uint8)
+    fast = kernels.linear(Weight(data, torch.ones(254, 1), Packing("fp8", 1, 128)), None)(torch.ones(1, 1))
+    assert torch.equal(fast[0], data.view(torch.float8_e4m3fn).float()[:, 0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_prefill_attention_equals_the_textbook_formula(dtype):
+    cases.check_prefill_attention(dtype)
+
+
+def test_prefill_attention_builds_no_mask_and_repeats_no_kv():
+    q, keys = torch.randn(8, 256, 16), torch.randn(1, 20_000, 16)
+    made = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            made.extend(t.untyped_storage().nbytes() for t in (result if isinstance(result, tuple) else [result]))
+            return result
+
+    with Sizes():
+        attend(q, keys, keys, Attending(0.25))
+    assert max(made) <= keys.nbytes < 256 * 20_000

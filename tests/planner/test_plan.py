@@ -1,0 +1,117 @@
+import re
+import shutil
+
+import pytest
+
+from tests.support import clips
+from tests.support.engines import family_of
+from tests.support.ranks import run
+from tpinfer.log import GIB, MIB
+from tpinfer.options import EngineOptions, ModelOptions, Sampling
+from tpinfer.planner import choose, target
+from tpinfer.planner.advice import Case
+from tpinfer.planner.target import Target
+
+BIG = "models/Qwen3-VL-30B-A3B-Instruct"
+
+
+def plan(model, *words):
+    return run(1, "plan", "--model", model, *words, "--json")
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "memory", "fits"),
+    [
+        (BIG, 8, 24, True),
+        (BIG, 6, 24, True),
+        (BIG, 2, 24, False),
+        ("models/reconstructed/Qwen2.5-VL-32B-Instruct", 2, 24, False),
+        ("models/reconstructed/Qwen3.5-35B-A3B-FP8", 1, 44, True),
+        ("models/reconstructed/Qwen3.5-35B-A3B-FP8", 2, 24, True),
+        ("models/reconstructed/Qwen3.5-35B-A3B-GPTQ-Int4", 2, 16, True),
+        ("models/reconstructed/InternVL3-14B-hf", 2, 24, True),
+        ("models/reconstructed/blip2-opt-6.7b", 3, 8, True),
+    ],
+)
+def test_known_points(model, gpus, memory, fits, shared):
+    outcome = plan(shared(model), "--gpus", gpus, "--gpu-memory", memory)
+    assert (outcome.json["fits"], outcome.code, len(outcome.json["ranks"])) == (fits, 0 if fits else 3, gpus)
+    assert not fits or all(rank["graph_bytes"] for rank in outcome.json["ranks"])
+
+
+def test_the_235b_holds_a_long_conversation_on_eight_80_gib_cards(shared):
+    result = plan(shared("models/Qwen3-VL-235B-A22B"), "--gpus", 8, "--gpu-memory", 80, "--max-model-len", 145_000).json
+    assert result["fits"] and result["ranks"][0]["weight_bytes"] / GIB == pytest.approx(55.7, abs=0.3)
+
+
+def test_the_config_alone_is_enough_and_the_table_has_a_bar_for_each_rank(moe, tmp_path):
+    shutil.copy(moe / "config.json", tmp_path)
+    table = run(1, "plan", "--model", tmp_path, "--gpus", 5, "--gpu-memory", 4).out
+    assert re.findall(r"(\d/\d) +128x\d+ .*\[#+\.+\]", table) == ["4/1", "4/1", "8/1", "8/1", "8/1"]
+    assert "estimates" in table and "It fits." in table and "32,768 tokens" in table
+
+
+def test_weights_tokens_and_frames_equal_a_real_runs(moe, clip, pictures):
+    words = (clip, pictures[0], "--fps", 3, "--max-pixels", 9000, "--max-tokens", 2, "--dtype", "bfloat16")
+    planned, real = plan(moe, "--gpus", 3, *words).json, run(3, "--model", moe, *words, "--json").json
+    assert (planned["prompt_tokens"], planned["media"]) == (real["prompt_tokens"], real["media"])
+    assert [rank["weight_bytes"] for rank in planned["ranks"]] == [rank["weight_bytes"] for rank in real["ranks"]]
+
+
+def test_every_remedy_fits_when_it_is_tried(moe, tmp_path):
+    video = clips.write_video(
+        tmp_path / "a.mp4", [clips.noise(640, 384)] * 100, rate=2, options={"preset": "ultrafast"}
+    )
+    words = (video, "--gpus", 2, "--max-tokens", 4000)
+    needed = max(
+        rank["peak_bytes"] - rank["graph_bytes"] for rank in plan(moe, *words, "--gpu-memory", 80).json["ranks"]
+    )
+    words += ("--gpu-memory", (needed - MIB) / GIB)
+    refused = plan(moe, *words)
+    remedies = [
+        re.sub(r"on (\d+) GPUs?", r"with --gpus \1", line)[:-1].split()[3:]
+        for line in refused.json["advice"]
+        if line.startswith("It fits")
+    ]
+    assert refused.code == 3 and {"--gpus", "--fps", "--max-pixels", "--max-tokens"} <= {flag for flag, _ in remedies}
+    assert all(plan(moe, *words, *remedy).json["fits"] for remedy in remedies)
+
+
+def test_the_longest_video_that_is_promised_fits_and_a_longer_one_does_not(moe, tmp_path):
+    def lasting(seconds):
+        return clips.write_video(tmp_path / f"{seconds}.mp4", [clips.noise(160, 96)] * (2 * seconds), rate=2)
+
+    [advice, _] = plan(moe, lasting(4), "--max-model-len", 1000).json["advice"]
+    seconds = int(re.search(r"up to (\d+) s", advice)[1])
+    assert [plan(moe, lasting(own), "--max-model-len", 1000).json["fits"] for own in (seconds, seconds + 3)] == [
+        True,
+        False,
+    ]
+
+
+def test_graphs_are_given_up_before_the_job_is(moe):
+    def on(limit):
+        return Case(family_of(moe), Target(True, (limit,)), EngineOptions(), Sampling(), 100).plan()
+
+    roomy = on(80 * GIB)
+    tight = on(roomy.ranks[0].peak_bytes - 1)
+    assert roomy.graphs and tight.fits and not tight.graphs
+
+
+def test_a_card_that_someone_else_is_using_is_noticed(monkeypatch):
+    monkeypatch.setattr(target.torch.cuda, "mem_get_info", lambda index: ([23, 5][index] * GIB, 24 * GIB))
+    monkeypatch.setattr(target.torch.cuda, "memory_reserved", lambda index: 0)
+    assert [target.card_limit(index, EngineOptions(gpu_memory_utilization=0.5)) / GIB for index in (0, 1)] == [12, 5.5]
+
+
+@pytest.mark.parametrize(
+    ("cards", "expected"), [((24,) * 8, "30B-A3B-Thinking"), ((24, 24), "4B"), ((8,), "2B"), ((24,) * 7 + (6,), "4B")]
+)
+def test_the_default_model_suits_the_cards(cards, expected, shared, monkeypatch):
+    folders, fetch = (
+        dict(zip(choose.GPU_MODELS, [shared(BIG), shared("models/Qwen3-VL-4B-Instruct")])),
+        choose.fetch_settings,
+    )
+    monkeypatch.setattr(choose, "fetch_settings", lambda name, *_, **__: fetch(str(folders[name]), None, False))
+    monkeypatch.delenv("TPINFER_MODEL", raising=False)
+    assert expected in choose.choose_model(ModelOptions(), Target(True, tuple(card * GIB for card in cards)))
