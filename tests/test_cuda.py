@@ -49,7 +49,7 @@ def test_float32_equals_stock_with_and_without_graphs(ranks, standin, clip, pict
 @pytest.mark.parametrize("ranks", RANKS)
 def test_verify_passes_in_bfloat16_and_graphs_are_captured(ranks, moe, clip):
     outcome = run(ranks, "verify", clip, "--model", moe, "--dtype", "bfloat16", "--json", env=CARDS)
-    assert outcome.json["agrees"] and outcome.json["stages"][-1]["name"] == "CUDA graphs"
+    assert outcome.json["agrees"] and outcome.json["stages"][-1]["name"] == "graphs"
     assert "without CUDA graphs" not in outcome.err
 
 

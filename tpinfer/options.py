@@ -49,7 +49,8 @@ def number(wanted: str, accepts: Callable[[float], bool], whole: bool = False) -
             usable = math.isfinite(result) and accepts(result) and not isinstance(value, bool)
         except (TypeError, ValueError, OverflowError):
             usable = False
-        if not usable or (whole and result != int(result)):
+        # In much of the world 1.000 is a thousand.
+        if not usable or (whole and (result != int(result) or re.fullmatch(r"[1-9]\d{0,2}\.000", str(value)))):
             raise ValueError(wanted)
         return int(result) if whole else result
 
@@ -142,7 +143,7 @@ class EngineOptions(Options):
     skip_memory_check: bool = switch("run although the plan says that the job does not fit")
     max_model_len: int | None = option(count, "TOKENS", "limit on prompt plus answer, and what the plan reserves")
     max_num_batched_tokens: int | None = option(count, "N", "tokens in a prefill chunk (2048 on GPU, 512 on CPU)")
-    enforce_eager: bool = switch("use no CUDA graphs")
+    enforce_eager: bool = switch("use no CUDA graphs, nor their counterpart on CPU")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ MODEL = {"model": "m", "weights": "abc", "dtype": "float32"}
 #: As format version 1 wrote it. Every later release must resume from this.
 VERSION_1 = (
     '{"id": "a", "text": "é", "format_version": 1, "made_from": {"settings": {"model": "m", "weights": "abc", '
-    '"dtype": "float32", "seed": 1}, "row": "DIGEST", "media_bytes": [3]}}\n'
+    '"dtype": "float32", "seed": 1}, "row": "c016dc7ada155359", "media_bytes": [3]}}\n'
 )
 
 

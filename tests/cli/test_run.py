@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -151,11 +152,14 @@ def test_a_gated_or_absent_model_is_one_line(status, code, message, tmp_path):
 def test_one_process_on_each_node_downloads(standin, tmp_path):
     files, commit = {file.name: file.read_bytes() for file in standin("llama").iterdir()}, "c" * 40
 
+    def sha(name):
+        return hashlib.sha1(name.encode()).hexdigest()
+
     def respond(path):
         name = path.rpartition("/")[2]
         if "/resolve/" in path:
-            return 200, {"X-Repo-Commit": commit, "ETag": name}, files[name]
-        tree = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
+            return 200, {"X-Repo-Commit": commit, "ETag": sha(name)}, files[name]
+        tree = [{"type": "file", "path": name, "size": len(data), "oid": sha(name)} for name, data in files.items()]
         info = {"id": "some/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return 200, {}, json.dumps(tree if "/tree/" in path else info).encode()
 

@@ -12,7 +12,9 @@ import tpinfer
 from tests.support.engines import GREEDY
 from tests.support.ranks import Job, on_ranks
 from tpinfer import kernels
+from tpinfer.engine.graphs import CudaRecorder
 from tpinfer.engine.runner import Runner
+from tpinfer.engine.tape import Tape
 
 
 def trace_on_meta(folder):
@@ -53,22 +55,25 @@ def test_the_decode_step_has_static_shapes_and_reads_no_data(name, standin):
 
 
 def replaying(folder, failing_rank):
-    """A stand-in recorder runs nothing when it records, and reads the same input buffer at every replay."""
+    """A stand-in for CUDA's recorder: it pads, runs nothing when it records, and replays from one input buffer."""
     replays = []
 
-    def record(step, inputs):
-        if os.environ["RANK"] == str(failing_rank):
-            raise RuntimeError("capture failed")
-        return lambda: replays.append(inputs.shape[1]) or step(inputs)
+    class Recorder(CudaRecorder):
+        sizes = (3,)
 
-    with tpinfer.Engine(folder) as engine:
+        def __init__(self, group):
+            self.rank = group.rank
+
+        def record(self, step, inputs):
+            if self.rank == failing_rank:
+                raise RuntimeError("capture failed")
+            return lambda: replays.append(inputs.shape[1]) or step(inputs)
+
+    with tpinfer.Engine(folder, enforce_eager=True) as engine:
         eager = engine.generate("Hello", **GREEDY).logprobs
-        engine.runner.graphs.make_recorder = lambda: record
-        engine.runner.kernels.static = True
-        engine.runner.admit = functools.partial(
-            lambda admit, sequence, admission, _: admit(sequence, admission, True), engine.runner.admit
-        )
-        tpinfer.engine.graphs.BATCH_SIZES = (3,)  # so that the step is padded
+        assert not engine.runner.graphs.recorded
+    with tpinfer.Engine(folder) as engine:
+        engine.runner.graphs.kind = Recorder
         assert engine.generate("Hello", **GREEDY).logprobs == pytest.approx(eager, abs=1e-5)
     return replays
 
@@ -81,6 +86,27 @@ def test_if_one_rank_cannot_record_all_go_on_eagerly_and_say_so(standin):
     outcome = Job(2, replaying, standin("qwen3_5_moe"), 1).wait()
     assert outcome.code == 0, outcome.err
     assert outcome.err.count("without CUDA graphs, more slowly: on rank 1, capture failed") == 1
+
+
+def taped(folder):
+    with tpinfer.Engine(folder) as engine:
+        forwards = []
+        engine.runner.model.register_forward_hook(lambda *_: forwards.append(1))
+        engine.generate("Hello", **GREEDY)
+    return len(forwards)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "qwen3_5_moe"])
+def test_on_cpu_the_model_runs_once_for_prefill_and_once_for_all_decoding(name, standin):
+    assert on_ranks(2, taped, standin(name)) == [2, 2]  # so the parity tests are tests of the tape
+
+
+@pytest.mark.parametrize("step", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: -x if x.any() else x])
+def test_a_step_that_reads_its_values_is_not_taped(step):
+    tape = Tape(group=None)
+    tape.warm_up(step, torch.ones(3))
+    with pytest.raises(RuntimeError, match="reads its own values"):
+        tape.record(step, torch.ones(3))
 
 
 def test_an_old_card_takes_the_twins_and_says_why(monkeypatch):

@@ -22,9 +22,9 @@ def test_smolvlm_on_two_ranks_equals_stock_on_a_tiled_picture(released, pictures
     for file in released(SMOLVLM).iterdir():
         (tmp_path / file.name).symlink_to(file) if "preprocessor" not in file.name else (
             tmp_path / file.name
-        ).write_text(file.read_text().replace("2048", "640"))
+        ).write_text(file.read_text().replace("2048", "700"))
     result = run(2, pictures[0], "--model", tmp_path, "--prompt", "What is it?", *EXACT).json
-    assert 3 * 64 < result["prompt_tokens"] < 4 * 64
+    assert result["prompt_tokens"] // 64 == 3  # two tiles and the whole
     oracle.assert_same(result, oracle.answer(tmp_path, oracle.ask("What is it?", pictures[0]), result))
 
 

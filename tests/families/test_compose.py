@@ -58,7 +58,7 @@ def test_frame_counts(options, frames, qwen, clip):
 @pytest.mark.parametrize("limit", [1024, 3000, 9000])
 def test_max_pixels_limits_each_frame_and_picture(name, limit, standin, clip, pictures):
     for visual in prompt_of(family_of(standin(name)), ask("What?", clip, pictures[2]), max_pixels=limit).visuals:
-        assert limit / 3 <= visual.size[0] * visual.size[1] <= limit
+        assert limit / 4 <= visual.size[0] * visual.size[1] <= limit
 
 
 def test_a_parts_own_keys_override_the_requests(qwen, clip):

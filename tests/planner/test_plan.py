@@ -30,7 +30,7 @@ def plan(model, *words):
         ("models/reconstructed/Qwen3.5-35B-A3B-FP8", 2, 24, True),
         ("models/reconstructed/Qwen3.5-35B-A3B-GPTQ-Int4", 2, 16, True),
         ("models/reconstructed/InternVL3-14B-hf", 2, 24, True),
-        ("models/reconstructed/blip2-opt-6.7b", 3, 8, True),
+        ("models/reconstructed/blip2-opt-6.7b", 3, 16, True),
     ],
 )
 def test_known_points(model, gpus, memory, fits, shared):

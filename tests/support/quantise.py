@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.support.standins import edit_json, edit_tensors
 
 BLOCK = 128
-LINEAR = re.compile(r"language_model.*(_proj|in_proj_qkv|in_proj_z)(\.weight)?$")
+LINEAR = re.compile(r"layers.*(_proj|in_proj_qkv|in_proj_z)(\.weight)?$")
 
 
 def fp8(name, value, scale_dtype):

@@ -103,7 +103,7 @@ class _Checker:
 
 def _advice(first: str, whole: Session, layers: int, checker: _Checker) -> str:
     """A flag is named only once a second check with it has passed."""
-    if first == "CUDA graphs":
+    if first == "graphs":
         return "--enforce-eager avoids it."
     if first == "the all-reduce":
         return "Try NCCL_P2P_DISABLE=1." if whole.target.cuda else "Try --kernels torch, which uses gloo."

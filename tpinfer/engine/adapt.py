@@ -117,7 +117,7 @@ def use_step_kernels(model: Any, kernels: Kernels) -> None:
 
 
 def _norm_offset(module: nn.Module, eps: float) -> float | None:
-    trial: Any = copy.deepcopy(module).to("cpu", torch.float32)
+    trial: Any = copy.deepcopy(module).to_empty(device="cpu").float()
     x, gain = torch.randn(2, len(trial.weight), generator=torch.Generator().manual_seed(0))
     trial.weight.data = gain
     return next(

@@ -1,4 +1,4 @@
-"""Decode steps replayed as CUDA graphs, all-reduces included."""
+"""Decode steps recorded once and replayed, all-reduces included: CUDA graphs on a GPU, and a tape on the CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,22 +7,28 @@ import torch
 from torch import Tensor
 
 from tpinfer import log
+from tpinfer.engine.tape import Tape
 from tpinfer.errors import first_line
 from tpinfer.parallel.group import Group
 from tpinfer.planner.memory import GRAPH_POOL_BYTES
 
 Step = Callable[[Tensor], Tensor]
-#: A batch is padded to the next of these. A larger one runs eagerly, since launches are a small part of its time.
-BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
 class CudaRecorder:
     """Records steps into one memory pool, which they can share since only one runs at a time."""
 
-    def __init__(self) -> None:
+    name = "CUDA graphs"
+    #: A batch is padded to the next of these. A larger one runs eagerly, since launches are a small part of its time.
+    sizes = (1, 2, 4, 8, 16, 32, 64)
+
+    def __init__(self, group: Group) -> None:
         self.pool, self.used = torch.cuda.graph_pool_handle(), 0
 
-    def __call__(self, step: Step, inputs: Tensor) -> Callable[[], Tensor]:
+    def warm_up(self, step: Step, inputs: Tensor) -> Tensor:
+        return step(inputs)
+
+    def record(self, step: Step, inputs: Tensor) -> Callable[[], Tensor]:
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < GRAPH_POOL_BYTES - self.used:
             raise MemoryError("the card has too little free memory")
@@ -45,8 +51,9 @@ class CudaRecorder:
 
 
 class Graphs:
-    def __init__(self, group: Group, make_recorder: Callable[[], Any] = CudaRecorder) -> None:
-        self.group, self.make_recorder = group, make_recorder
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.kind: Any = CudaRecorder if group.device.type == "cuda" else Tape
         self.failed = False
         self.clear()
 
@@ -58,7 +65,7 @@ class Graphs:
     def run(self, step: Step, inputs: Tensor, padding: Tensor) -> Tensor:
         """`step(inputs)`, for `inputs` [fields, batch] on the host. `padding` [fields, 1] is a harmless sequence."""
         batch = inputs.shape[1]
-        size = next((size for size in BATCH_SIZES if size >= batch), None)
+        size = next((size for size in self.kind.sizes if size >= batch), None)
         if size is None or self.failed:
             return step(inputs.to(self.group.device))
         inputs = torch.cat((inputs, padding.expand(-1, size - batch)), dim=1)
@@ -66,17 +73,17 @@ class Graphs:
             fixed, replay = self.recorded[size]
             fixed.copy_(inputs)
             return replay()[:batch]
-        # The first step at a size runs eagerly, which is also the warm-up. Recording executes nothing, so
+        # The first step at a size runs eagerly, which is also the warm-up. Recording then executes nothing, so
         # recurrent state advances once, and a rank that fails to record leaves no other in a collective.
+        self.recorder = self.recorder or self.kind(self.group)
         fixed, cause = inputs.to(self.group.device), None
-        logits = step(fixed)[:batch]
+        logits = self.recorder.warm_up(step, fixed)[:batch]
         try:
-            self.recorder = self.recorder or self.make_recorder()
-            self.recorded[size] = fixed, self.recorder(step, fixed)
+            self.recorded[size] = fixed, self.recorder.record(step, fixed)
         except (RuntimeError, MemoryError) as error:
             cause = f"on rank {self.group.rank}, {first_line(error)}"
         if cause := next(filter(None, self.group.gather(cause)), None):
-            log.note(f"Decoding goes on without CUDA graphs, more slowly: {cause}.")
+            log.note(f"Decoding goes on without {self.kind.name}, more slowly: {cause}.")
             self.failed = True
             self.clear()
         return logits

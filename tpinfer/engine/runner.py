@@ -26,9 +26,15 @@ class Runner:
         self.graphs, self.use_graphs = Graphs(group), False
         adapt.use_cache(model, shares, self.cache)
 
+    @property
+    def can_replay(self) -> bool:
+        """gloo's collectives can be neither captured nor taped."""
+        group = self.group
+        return self.kernels.static and (group.device.type == "cuda" or group.size == 1 or group.memory is not None)
+
     def admit(self, sequence: Sequence, admission: Admission, graphs: bool) -> None:
         cache, donor = self.cache, admission.donor
-        self.use_graphs = graphs and self.kernels.static
+        self.use_graphs = graphs and self.can_replay
         if admission.capacity != cache.capacity or not self.use_graphs:
             self.graphs.clear()
         with stage("the KV cache", "--max-tokens, --max-model-len or --fps", self.group):

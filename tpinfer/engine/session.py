@@ -105,7 +105,7 @@ class Session:
         if not plan.fits:
             log.note_once("The plan says that this does not fit; going on, as --skip-memory-check asks.")
         if job.graphs and not plan.graphs:
-            log.note_once("There is no room for CUDA graphs, so decoding will be slower.")
+            log.note_once("There is no room for graphs, so decoding will be slower.")
         if remarks and job.answer_tokens < (sampling.max_tokens or 0):
             log.note(
                 f"The context leaves room for {job.answer_tokens:,} of the {sampling.max_tokens:,} tokens asked for."

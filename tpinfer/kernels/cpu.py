@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpinfer.kernels.attention import Attending, cpu_multiplies
-from tpinfer.kernels.native import FORMATS
+from tpinfer.kernels.native import FORMATS, call
 from tpinfer.kernels.twins import Experts, Kernels, Unary
 from tpinfer.kernels.weights import Weight
 
@@ -37,13 +37,14 @@ class _Matrix(ctypes.Structure):
 
 class CpuKernels(Kernels):
     name = "native"
+    static = True
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
         library.set_threads(torch.get_num_threads())
 
     def linear(self, weight: Weight, bias: Tensor | None) -> Unary:
-        matrix, call, rows, columns = _Matrix(weight), self.library.linear, weight.rows, weight.columns
+        matrix, kernel, rows, columns = _Matrix(weight), self.library.linear, weight.rows, weight.columns
         shift = None if bias is None else bias.float()
         # torch's libraries win only where they have wider or half-precision instructions to use.
         torch_wins = torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu_multiplies(weight.data.dtype)
@@ -58,6 +59,7 @@ class CpuKernels(Kernels):
                 return F.linear(x, weight.data, bias)
             x = x.contiguous()
             call(
+                kernel,
                 ctypes.byref(matrix),
                 None if shift is None else shift.data_ptr(),
                 FORMATS[x.dtype],
@@ -72,8 +74,9 @@ class CpuKernels(Kernels):
     def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
         twin = super().experts(gate_up, down, activation)
         if activation is not F.silu:
+            self.static = False
             return twin
-        matrices, call, count = (_Matrix(gate_up), _Matrix(down)), self.library.experts, len(down.data)
+        matrices, kernel, count = (_Matrix(gate_up), _Matrix(down)), self.library.experts, len(down.data)
         tile_unit = down.data.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
 
         def run(x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
@@ -82,6 +85,7 @@ class CpuKernels(Kernels):
             x, ids, gains = x.contiguous(), ids.long().contiguous(), gains.to(x.dtype).contiguous()
             y = torch.empty_like(x)
             call(
+                kernel,
                 *map(ctypes.byref, matrices),
                 count,
                 FORMATS[x.dtype],
@@ -96,12 +100,14 @@ class CpuKernels(Kernels):
         return run
 
     def rms_norm(self, gain: Tensor, eps: float, offset: float) -> Unary:
-        shifted, width, call = gain.float() + offset, len(gain), self.library.rms_norm
+        shifted, width, kernel = gain.float() + offset, len(gain), self.library.rms_norm
 
         def run(x: Tensor) -> Tensor:
             x = x.contiguous()
             y = torch.empty_like(x)
-            call(shifted.data_ptr(), width, eps, FORMATS[x.dtype], x.data_ptr(), x.numel() // width, y.data_ptr())
+            call(
+                kernel, shifted.data_ptr(), width, eps, FORMATS[x.dtype], x.data_ptr(), x.numel() // width, y.data_ptr()
+            )
             return y
 
         return run
@@ -111,8 +117,8 @@ class CpuKernels(Kernels):
         if cos.shape[0] != batch or cos.dtype != q.dtype:
             return super().rope(q, k, cos, sin)
         q, k, cos, sin = _token_major(q), _token_major(k), cos.contiguous(), sin.contiguous()
-        self.library.rope(
-            FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), batch * tokens, heads, k.shape[1], dim,
+        call(
+            self.library.rope, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), batch * tokens, heads, k.shape[1], dim,
             cos.data_ptr(), sin.data_ptr(), cos.shape[-1] // 2,
         )  # fmt: skip
         return q, k
@@ -123,8 +129,8 @@ class CpuKernels(Kernels):
         batch, heads, _, dim = q.shape
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out = q.new_empty((batch, 1, heads, dim))
-        self.library.decode_attention(
-            FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), v.data_ptr(), keys.data_ptr(), values.data_ptr(),
+        call(
+            self.library.decode_attention, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), v.data_ptr(), keys.data_ptr(), values.data_ptr(),
             spans.data_ptr(), batch, heads, *keys.shape, *how, out.data_ptr(),
         )  # fmt: skip
         return out

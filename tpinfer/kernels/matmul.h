@@ -28,6 +28,7 @@ typedef struct {
 typedef float wide __attribute__((vector_size(4 * LANES), may_alias));
 
 enum {
+    AHEAD = 4096,       // the least distance of a prefetch, in bytes
     FEW = 12,           // up to this many tokens, W is streamed; above it, widened once and multiplied in panels
     BLOCK = 48,         // rows of W in one thread's task
     SPAN = 2 * LANES,   // tokens in a panel
@@ -52,54 +53,53 @@ static void emit(const Rows *out, long t, long first, const float *values, long 
         vec v = load8(F32, values, i);
         if (out->bias) v += load_some(F32, out->bias, first + i, n - i);
         if (out->gains) v = v * out->gains[out->pairs[t]] + load_some(F32, row, first + i, n - i);
-        store_some(out->format, row, first + i, n - i, v);
+        store_some(plain(out->format), row, first + i, n - i, v);
     }
 }
 
-// R rows of W against M tokens. While it reads these rows it prefetches the next R, as one sequential stream.
-INLINE void dot_tile(int format, int R, int M, const Matrix *w, long row, const float *x, float *out) {
-    const long K = w->columns, pitch = byte_count(format, K), whole = K / 8 * 8, step = padded(K);
-    const char *data = w->data + row * pitch, *ahead = data + (R * pitch > 4096 ? R * pitch : 4096);
-    const float *scales[4];
-    vec sums[4][4] = {0}, scale[4] = {0};
-    if (format >= FP8) UNROLL for (int r = 0; r < R; r++) scales[r] = w->scales + (row + r) / w->row_block * w->groups;
-#define ACCUMULATE(values)                                                         \
-    UNROLL for (int r = 0; r < R; r++) {                                           \
-        vec v = values;                                                            \
-        if (format >= FP8) v *= scale[r];                                          \
-        UNROLL for (int m = 0; m < M; m++) sums[r][m] += v * load8(F32, x, m * step + k); \
+INLINE void dot_step(int format, int M, const char *data, long K, const float *x, long k, vec (*sums)[3]) {
+    UNROLL for (int r = 0; r < 4; r++) {
+        vec v = load8(format, data + r * byte_count(format, K), k);
+        UNROLL for (int m = 0; m < M; m++) sums[r][m] += v * load8(F32, x, m * K + k);
     }
+}
+
+// Four rows of W against M tokens. It prefetches the next four rows as one sequential stream.
+INLINE void dot_tile(int format, int M, const Matrix *w, long row, const float *x, float *out) {
+    const long K = w->columns, pitch = byte_count(format, K);
+    const char *data = w->data + row * pitch, *ahead = data + (4 * pitch > AHEAD ? 4 * pitch : AHEAD);
+    const float *scales[4];
+    vec sums[4][3] = {0};
+    if (format >= FP8) UNROLL for (int r = 0; r < 4; r++) scales[r] = w->scales + (row + r) / w->row_block * w->groups;
     for (long k = 0, group = 0; k < K; group++) {
-        long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
-        if (format >= FP8) UNROLL for (int r = 0; r < R; r++) scale[r] = splat(scales[r][group] * load_gain(format));
-        for (; k < MIN(stop, whole); k += 8, ahead += byte_count(format, 8 * R)) {
+        const long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
+        vec part[4][3] = {0};
+        // Packed weights at one token are bound by instructions and not by memory, so that loop takes long strides.
+        if (format >= FP8 && M == 1)
+            for (; k + 32 <= stop; k += 32, ahead += byte_count(format, 128)) {
+                __builtin_prefetch(ahead);
+                if (format == FP8) __builtin_prefetch(ahead + 64);
+                UNROLL for (int j = 0; j < 32; j += 8) dot_step(format, 1, data, K, x, k + j, part);
+            }
+        for (; k < stop; k += 8, ahead += byte_count(format, 32)) {
             __builtin_prefetch(ahead);
             if (format == F32) __builtin_prefetch(ahead + 64);
-            ACCUMULATE(load8(format, data + r * pitch, k))
+            dot_step(format, M, data, K, x, k, part);
         }
-        if (k < stop) {
-            ACCUMULATE(load_some(format, data + r * pitch, k, K - k))
-            k = K;
-        }
+        UNROLL for (int r = 0; r < 4; r++) UNROLL for (int m = 0; m < M; m++)
+            sums[r][m] += part[r][m] * (format >= FP8 ? scales[r][group] * load_gain(format) : 1);
     }
-    UNROLL for (int m = 0; m < M; m++) UNROLL for (int r = 0; r < R; r++) out[m * BLOCK + r] = total(sums[r][m]);
-}
-
-INLINE void dot_rows(int format, int R, const Matrix *w, long row, const float *x, long tokens, float *out) {
-    for (long t = 0; t < tokens; t += 3) {
-        const float *own = x + t * padded(w->columns);
-        if (tokens - t == 1) dot_tile(format, R, 1, w, row, own, out + t * BLOCK);
-        else if (tokens - t == 2) dot_tile(format, R, 2, w, row, own, out + t * BLOCK);
-        else dot_tile(format, R, 3, w, row, own, out + t * BLOCK);
-    }
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int r = 0; r < 4; r++) out[m * BLOCK + r] = total(sums[r][m]);
 }
 
 INLINE void dot_block(int format, const Matrix *w, long first, long n, const float *x, long tokens, float *out) {
-    long r = 0;
-    for (; r + 4 <= n; r += 4) dot_rows(format, 4, w, first + r, x, tokens, out + r);
-    for (; r < n; r++)
-        for (long t = 0; t < tokens; t++)
-            dot_tile(format, 1, 1, w, first + r, x + t * padded(w->columns), out + t * BLOCK + r);
+    for (long r = 0; r < n; r += 4)
+        for (long t = 0; t < tokens; t += 3) {
+            const float *own = x + t * w->columns;
+            if (tokens - t == 1) dot_tile(format, 1, w, first + r, own, out + t * BLOCK + r);
+            else if (tokens - t == 2) dot_tile(format, 2, w, first + r, own, out + t * BLOCK + r);
+            else dot_tile(format, 3, w, first + r, own, out + t * BLOCK + r);
+        }
 }
 
 INLINE void widen_block(int format, const Matrix *w, long first, long n, float *to, long step) {
@@ -115,7 +115,7 @@ INLINE void widen_block(int format, const Matrix *w, long first, long n, float *
             }
         }
     }
-    memset(to + n * step, 0, (BLOCK - n) * step * sizeof(float));
+    memset(to + n * step, 0, (5 - (n + 5) % 6) * step * sizeof(float));  // up to a whole tile
 }
 
 #define FOR_FORMAT(function, format, ...)                \
@@ -157,8 +157,8 @@ static void panel_block(const Matrix *w, long first, long n, const float *x, lon
 
 // Eight inputs of a token. A gated row is [gate, up], and stands for silu(gate) * up.
 INLINE vec input8(const Rows *in, const char *row, long k, long K, int gated) {
-    vec v = load_some(in->format, row, k, K - k);
-    if (gated) v = v / (1 + exp8(-v)) * load_some(in->format, row, K + k, K - k);
+    vec v = load_some(plain(in->format), row, k, K - k);
+    if (gated) v = v / (1 + exp8(-v)) * load_some(plain(in->format), row, K + k, K - k);
     return v;
 }
 
@@ -169,19 +169,21 @@ static void multiply(const Matrix *w, const Rows *in, int gated, long count, con
     const long K = w->columns;
     for (long t0 = 0; t0 < count; t0 += SLAB) {
         const long tokens = MIN(SLAB, count - t0);
-        if (tokens <= FEW) {
+        if (tokens <= FEW && K % 8 == 0 && w->rows >= 4) {
             // So little that each thread widens its own copy, which spares a barrier.
-            float *own = arena(PANEL, tokens * padded(K) * sizeof(float)), results[FEW * BLOCK];
+            float *own = arena(PANEL, tokens * K * sizeof(float)), results[FEW * BLOCK];
             for (long t = 0; t < tokens; t++) {
                 const char *row = row_of(in, t0 + t);
-                for (long k = 0; k < K; k += 8) store8(F32, own, t * padded(K) + k, input8(in, row, k, K, gated));
+                for (long k = 0; k < K; k += 8) store8(F32, own, t * K + k, input8(in, row, k, K, gated));
             }
             long quads = (w->rows + 3) / 4, me = omp_get_thread_num(), team = omp_get_num_threads();
             long stop = MIN(w->rows, quads * (me + 1) / team * 4);
-            for (long first = quads * me / team * 4; first < stop; first += BLOCK) {
-                long n = MIN(BLOCK, stop - first);
-                FOR_FORMAT(dot_block, w->format, w, first, n, own, tokens, results)
-                for (long t = 0; t < tokens; t++) emit(out, t0 + t, first, results + t * BLOCK, n);
+            for (long first = quads * me / team * 4, n; first < stop; first += n) {
+                // The last rows, if fewer than four, are done together with some before them.
+                n = stop - first < 4 ? stop - first : MIN(BLOCK, (stop - first) / 4 * 4);
+                long again = n < 4 ? 4 - n : 0;
+                FOR_FORMAT(dot_block, w->format, w, first - again, n + again, own, tokens, results)
+                for (long t = 0; t < tokens; t++) emit(out, t0 + t, first, results + t * BLOCK + again, n);
             }
 #pragma omp barrier
             continue;

@@ -11,12 +11,12 @@ void rms_norm(const float *gain, long width, float eps, long format, const char 
     for (long r = 0; r < rows; r++) {
         vec squares = {0};
         for (long i = 0; i < width; i += 8) {
-            vec v = load_some(format, x, r * width + i, width - i);
+            vec v = load_some(plain(format), x, r * width + i, width - i);
             squares += v * v;
         }
         float scale = 1 / sqrtf(total(squares) / width + eps);
         for (long i = 0, n = width; i < width; i += 8, n -= 8)
-            store_some(format, y, r * width + i, n, load_some(format, x, r * width + i, n) * scale * load_some(F32, gain, i, n));
+            store_some(plain(format), y, r * width + i, n, load_some(plain(format), x, r * width + i, n) * scale * load_some(F32, gain, i, n));
     }
 }
 
@@ -26,13 +26,13 @@ static void rotate(int format, char *x, long tokens, long heads, long dim, const
     for (long t = 0; t < tokens; t++)
         for (long i = 0, n = half; i < half; i += 8, n -= 8) {
             long at = t * 2 * half + i;
-            vec c0 = load_some(format, cos, at, n), c1 = load_some(format, cos, at + half, n);
-            vec s0 = load_some(format, sin, at, n), s1 = load_some(format, sin, at + half, n);
+            vec c0 = load_some(plain(format), cos, at, n), c1 = load_some(plain(format), cos, at + half, n);
+            vec s0 = load_some(plain(format), sin, at, n), s1 = load_some(plain(format), sin, at + half, n);
             for (long h = 0; h < heads; h++) {
                 long own = (t * heads + h) * dim + i;
-                vec a = load_some(format, x, own, n), b = load_some(format, x, own + half, n);
-                store_some(format, x, own, n, a * c0 - b * s0);
-                store_some(format, x, own + half, n, b * c1 + a * s1);
+                vec a = load_some(plain(format), x, own, n), b = load_some(plain(format), x, own + half, n);
+                store_some(plain(format), x, own, n, a * c0 - b * s0);
+                store_some(plain(format), x, own + half, n, b * c1 + a * s1);
             }
         }
 }
@@ -150,8 +150,8 @@ void all_reduce(char *shared, long room, long rank, long ranks, long format, cha
                 else if (spins > 2000) sched_yield();
         for (long i = 0; i < n; i += 8) {
             vec sum = {0};
-            for (long peer = 0; peer < ranks; peer++) sum += load_some(format, boxes + peer * pitch, i, n - i);
-            store_some(format, own, i, n - i, sum);
+            for (long peer = 0; peer < ranks; peer++) sum += load_some(plain(format), boxes + peer * pitch, i, n - i);
+            store_some(plain(format), own, i, n - i, sum);
         }
     }
 }

@@ -7,6 +7,8 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -57,6 +59,33 @@ def library(target: tuple[str, ...] = ("-march=native",)) -> ctypes.CDLL:
         function = getattr(loaded, name)
         function.argtypes, function.restype = [kinds[letter] for letter in signature], None
     return loaded
+
+
+_tape: list[Callable[[], object]] | None = None
+
+
+def call(function: Callable[..., None], *args: object) -> None:
+    function(*args)
+    if _tape is not None:
+        _tape.append(functools.partial(function, *args))
+
+
+@contextmanager
+def taping(calls: list[Callable[[], object]]) -> Iterator[None]:
+    """Add each native call to `calls`, since torch cannot see them."""
+    global _tape
+    _tape = calls
+    try:
+        yield
+    finally:
+        _tape = None
+
+
+def builds() -> bool:
+    try:
+        return bool(library())
+    except Unavailable:
+        return False
 
 
 def _run(command: list[str]) -> bytes:

@@ -27,7 +27,7 @@ def weight_tile(  # type: ignore[no-untyped-def]
             values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
         else:
             word = tl.load(w + rows[None, :] * (K // 8) + ks[:, None] // 8, mask=mask, other=0)
-            values = (((word >> (ks[:, None] % 8 * 4)) & 15) - 8).to(tl.float32)
+            values = ((word << (28 - ks[:, None] % 8 * 4)) >> 28).to(tl.float32)
         at = rows[None, :] // ROW_BLOCK * groups + (ks[:, None] + phase) // GROUP
         tile = (values * tl.load(scales + at, mask=mask, other=0.0)).to(DTYPE)
     return tile

@@ -10,6 +10,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define RARE static __attribute__((noinline, noclone, cold))
 #define UNROLL _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
@@ -30,7 +31,7 @@ INLINE float total(vec v) {
 }
 
 INLINE long byte_count(int format, long elements) {
-    return format == F32 ? 4 * elements : format == FP8 ? elements : format == INT4 ? elements / 2 : 2 * elements;
+    return format == F32 ? 4 * elements : format == FP8 ? elements : format == INT4 ? elements >> 1 : 2 * elements;
 }
 
 // load8 leaves packed values off by a power of two, which costs nothing to fold into their scale.
@@ -54,7 +55,7 @@ INLINE vec load8(int format, const void *base, long i) {
         uint32_t word;
         memcpy(&word, p, 4);
         uvec top = (word + (uvec){0}) << (uvec){28, 24, 20, 16, 12, 8, 4, 0};
-        return __builtin_convertvector((ivec)((top & 0xf0000000) ^ 0x80000000), vec);
+        return __builtin_convertvector((ivec)(top & 0xf0000000), vec);
     }
     // An E4M3 byte, shifted, is the float16 of 1/256 of its value, subnormals included.
 #ifdef X86
@@ -88,26 +89,37 @@ INLINE void store8(int format, void *base, long i, vec v) {
 }
 
 // The same for the first n of eight; missing values read as zero.
-INLINE vec load_some(int format, const void *base, long i, long n) {
-    if (n >= 8) return load8(format, base, i);
+RARE vec load_tail(int format, const void *base, long i, long n) {
     char padded[32] = {0};
     memcpy(padded, (const char *)base + byte_count(format, i), byte_count(format, n));
     return load8(format, padded, 0);
 }
 
-INLINE void store_some(int format, void *base, long i, long n, vec v) {
-    if (n >= 8) return store8(format, base, i, v);
+RARE void store_tail(int format, void *base, long i, long n, vec v) {
     char padded[32];
     store8(format, padded, 0, v);
     memcpy((char *)base + byte_count(format, i), padded, byte_count(format, n));
 }
 
+INLINE vec load_some(int format, const void *base, long i, long n) {
+    if (n < 8) return load_tail(format, base, i, n);
+    return load8(format, base, i);
+}
+
+INLINE void store_some(int format, void *base, long i, long n, vec v) {
+    if (n < 8) store_tail(format, base, i, n, v);
+    else store8(format, base, i, v);
+}
+
+// Activations are never packed. Saying so spares the compiler those cases, and the first run a few seconds.
+INLINE int plain(long format) { return format == BF16 ? BF16 : format == F16 ? F16 : F32; }
+
 static void widen(int format, const void *from, float *to, long n) {
-    for (long i = 0; i < n; i += 8) store_some(F32, to, i, n - i, load_some(format, from, i, n - i));
+    for (long i = 0; i < n; i += 8) store_some(F32, to, i, n - i, load_some(plain(format), from, i, n - i));
 }
 
 static void narrow(int format, const float *from, void *to, long n) {
-    for (long i = 0; i < n; i += 8) store_some(format, to, i, n - i, load_some(F32, from, i, n - i));
+    for (long i = 0; i < n; i += 8) store_some(plain(format), to, i, n - i, load_some(F32, from, i, n - i));
 }
 
 // e^x = 2^n e^r, with |r| <= ln(2)/2 and a Taylor series that is exact to float32.

@@ -14,8 +14,8 @@ INT4_PER_WORD = 8
 class Packing:
     """Element (row, column) is its stored value times `scales[row // row_block, (column + phase) // group]`.
 
-    `fp8` stores E4M3 bytes as uint8. `int4` stores eight values in an int32, lowest bits first, each 8 above the
-    number it stands for. A rank's columns may begin inside a group; `phase` says how far inside.
+    `fp8` stores E4M3 bytes as uint8. `int4` stores eight signed values in an int32, lowest bits first.
+    A rank's columns may begin inside a group; `phase` says how far inside.
     """
 
     format: Format
@@ -57,7 +57,7 @@ class Weight:
             values = data.view(torch.float8_e4m3fn).float()
         else:
             shifts = torch.arange(0, 32, 4, device=data.device, dtype=torch.int32)
-            values = ((data[..., None] >> shifts & 15) - 8).flatten(-2).float()
+            values = (data[..., None] << 28 - shifts >> 28).flatten(-2).float()
         groups = (torch.arange(self.columns, device=data.device) + self.packing.phase) // self.packing.group
         scales = self.scales[index][..., groups].repeat_interleave(self.packing.row_block, dim=-2)
         return values.mul_(scales).to(dtype)

@@ -4,7 +4,7 @@ import atexit
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tpinfer import log
 from tpinfer.errors import InputError, Stopped, TpinferError, first_line
-from tpinfer.kernels.native import FORMATS
+from tpinfer.kernels import native
 from tpinfer.options import ModelOptions
 from tpinfer.parallel import machine, shared_memory
 from tpinfer.parallel.watchdog import JOIN_SECONDS, NETWORK_ADVICE, STALL_SECONDS, Peer, Watchdog, deadline
@@ -55,20 +55,22 @@ class Group:
             torch.set_num_threads(machine.core_share(cpus, neighbours))
         self.watchdog = Watchdog(store, self.rank, peers, timeout or STALL_SECONDS)
         if self.device.type == "cpu" and self.ranks_on_host == self.size and use_shared_memory:
-            with self.patiently():
-                self.memory, cause = shared_memory.connect(self.rank, self.size, self.gather)
+            if not all(self.gather(self.together(native.builds))):
+                return  # the note about slower kernels gives the cause
+            self.memory, cause = shared_memory.connect(self.rank, self.size, self.gather)
             if cause:
-                log.detail(f"The ranks share no memory ({cause}).")
-                log.note("Ranks exchange sums over gloo's sockets, which is slower than shared memory.")
+                log.note(f"The ranks exchange sums over sockets, which is slower than shared memory: {cause}.")
 
     def _meet(self, seconds: float) -> Any:
         """Form the process group and prove it with a first collective, before any weights load."""
         where, store = "the script's own process group", None
 
         def complaint() -> str:
-            absent = [str(rank) for rank in range(self.size) if store and not store.check([f"here{rank}"])]
-            what = f"rank {', '.join(absent)} never joined" if absent else "the first collective hung"
-            what = what if store else "nothing answered, or not every rank arrived"
+            what = "nothing answered, or not every rank arrived"
+            with suppress(RuntimeError):
+                if store:
+                    absent = [str(rank) for rank in range(self.size) if not store.check([f"here{rank}"])]
+                    what = f"rank {', '.join(absent)} never joined" if absent else "the first collective hung"
             return (
                 f"The {self.size} ranks did not meet at {where} within {seconds:g} s: {what}. "
                 f"Check MASTER_ADDR, MASTER_PORT and that every node has started. {NETWORK_ADVICE}"
@@ -154,7 +156,9 @@ class Group:
         """The sum over the ranks, in place if `tensor` is contiguous."""
         if self.size > 1:
             tensor = tensor.contiguous()
-            self.wait(self.memory.all_reduce if self.memory and tensor.dtype in FORMATS else dist.all_reduce, tensor)
+            self.wait(
+                self.memory.all_reduce if self.memory and tensor.dtype in native.FORMATS else dist.all_reduce, tensor
+            )
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:

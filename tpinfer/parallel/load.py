@@ -1,7 +1,10 @@
 """Builds this rank's share of a model and fills it, reading only that share from disk."""
 
 import itertools
+import math
+import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,13 +27,14 @@ def load_share(blueprint: Blueprint, ranks: int, rank: int, device: torch.device
     _untie_if_different(blueprint, reader)
     holdings = blueprint.holdings(ranks, rank)
     progress = log.Progress("Loading weights", sum(holding.bytes for holding in holdings.values()), "B")
-    for name, holding in holdings.items():
-        values = torch.empty(holding.shape, dtype=holding.dtype, device=device)
+    for (name, holding), values in zip(holdings.items(), _allocate(list(holdings.values()), device)):
         scales = torch.empty(holding.scale_shape, dtype=torch.float32)
         for piece in pieces[name]:
             _fill(values, scales, holding, piece, blueprint, reader)
         internals.set_parameter(model, name, values)
         if holding.packing:
+            if holding.packing.format == "int4":
+                values ^= SYMMETRIC_ZEROS[1]  # q - 8 in two's complement, which saves the kernels a subtraction
             owner, _, leaf = name.rpartition(".")
             internals.set_parameter(model, f"{name}_scale", scales.to(device))
             setattr(model.get_submodule(owner), f"{leaf}_packing", holding.packing)
@@ -46,6 +50,24 @@ def load_share(blueprint: Blueprint, ranks: int, rank: int, device: torch.device
 
 def weight_bytes(model: torch.nn.Module) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def _allocate(holdings: list[Holding], device: torch.device) -> Iterator[Tensor]:
+    """On CPU the weights lie in one region of huge pages, which fills sooner and streams faster than small ones."""
+    counts = [math.prod(holding.shape) for holding in holdings]
+    offsets = [
+        0,
+        *itertools.accumulate(-(-count * own.dtype.itemsize // 64) * 64 for count, own in zip(counts, holdings)),
+    ]
+    region = mmap.mmap(-1, offsets[-1], mmap.MAP_PRIVATE) if device.type == "cpu" else None
+    with suppress(OSError):  # a kernel built without them
+        if region:
+            region.madvise(mmap.MADV_HUGEPAGE)
+    for holding, count, offset in zip(holdings, counts, offsets):
+        if region and count:
+            yield torch.frombuffer(region, dtype=holding.dtype, count=count, offset=offset).view(holding.shape)
+        else:
+            yield torch.empty(holding.shape, dtype=holding.dtype, device=device)
 
 
 def _untie_if_different(blueprint: Blueprint, reader: SliceReader) -> None:

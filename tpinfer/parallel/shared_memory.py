@@ -16,14 +16,14 @@ MAILBOX_BYTES = 256 * 1024
 
 class SharedMemory:
     def __init__(self, path: str, rank: int, ranks: int) -> None:
-        self.call = native.library().all_reduce
+        self.kernel = native.library().all_reduce
         with open(path, "r+b") as file:
             file.truncate(_size(ranks))
             self.memory = mmap.mmap(file.fileno(), _size(ranks))
         self.fixed = (ctypes.addressof(ctypes.c_char.from_buffer(self.memory)), MAILBOX_BYTES, rank, ranks)
 
     def all_reduce(self, tensor: Tensor) -> None:
-        self.call(*self.fixed, native.FORMATS[tensor.dtype], tensor.data_ptr(), tensor.numel())
+        native.call(self.kernel, *self.fixed, native.FORMATS[tensor.dtype], tensor.data_ptr(), tensor.numel())
 
 
 def _size(ranks: int) -> int:
@@ -41,7 +41,7 @@ def connect(rank: int, ranks: int, gather: Callable[[Any], list[Any]]) -> tuple[
             if label not in os.readlink(path):
                 raise OSError("the ranks do not see each other's processes")
             memory, cause = SharedMemory(path, rank, ranks), None
-        except (OSError, native.Unavailable) as error:
+        except OSError as error:
             memory, cause = None, first_line(error)
         cause = next(filter(None, gather(cause)), None)
     return (None, cause) if cause else (memory, None)

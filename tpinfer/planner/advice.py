@@ -67,7 +67,7 @@ def advise(case: Case) -> list[str]:
         return [*_shortfalls(case, plan), *(_remedies(case, plan) or ["No change of one setting makes it fit."])]
     lines = _headroom(case)
     if plan.job.graphs and not plan.graphs:
-        lines.append("There is no room for CUDA graphs, so decoding will be slower.")
+        lines.append("There is no room for graphs, so decoding will be slower.")
     return lines
 
 

@@ -58,5 +58,5 @@ def size_job(
         chunk_size(options, cuda),
         tuple(visuals),
         sequences,
-        graphs=cuda and not options.enforce_eager,
+        graphs=not options.enforce_eager,
     )

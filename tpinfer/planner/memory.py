@@ -14,7 +14,8 @@ from tpinfer.parallel.partition import Share
 from tpinfer.planner.job import Job
 from tpinfer.planner.target import CUDA_CONTEXT_BYTES, Target
 
-GRAPH_POOL_BYTES = 256 * MIB
+#: What recorded decode steps may hold, on a GPU and on the CPU.
+GRAPH_POOL_BYTES, TAPE_BYTES = 256 * MIB, 16 * MIB
 #: cuBLAS and Triton workspaces and the allocator's rounding; then NCCL's buffers.
 CUDA_WORKSPACE_BYTES, NCCL_BYTES = 512 * MIB, 384 * MIB
 #: On CPU: library code that is paged in by running, thread stacks, and the allocator's slack.
@@ -102,7 +103,7 @@ def _shard(blueprint: Blueprint, ranks: int, rank: int) -> _Shard:
 
 def make_plan(family: Family, job: Job, target: Target) -> Plan:
     shards = [_shard(family.blueprint, target.ranks, rank) for rank in range(target.ranks)]
-    for graph_bytes in (GRAPH_POOL_BYTES, 0) if job.graphs else (0,):
+    for graph_bytes in (GRAPH_POOL_BYTES if target.cuda else TAPE_BYTES, 0) if job.graphs else (0,):
         ranks = tuple(
             _rank_plan(family, job, target, shard, graph_bytes, limit) for shard, limit in zip(shards, target.limits)
         )

@@ -73,7 +73,7 @@ def trace_fast(runner: Runner, prompt: Prompt, graphs: bool) -> Trace:
 
             hooks.enter_context(runner.model.get_submodule(name).register_forward_hook(record))
         trace.logits = _forced(runner, prompt, graphs=False)
-    if graphs and runner.kernels.static:  # hooks do not fire in a replay, so graphs are a stage of their own
+    if graphs and runner.can_replay:  # hooks do not fire in a replay, so graphs are a stage of their own
         trace.graph_logits = _forced(runner, prompt, graphs=True)
     return trace
 
@@ -92,7 +92,9 @@ def _forced(runner: Runner, prompt: Prompt, graphs: bool) -> Tensor:
             sequence.filled = step.stop
     for index in range(split, len(prompt)):
         rows.append(
-            runner.decode([sequence], [int(prompt.ids[index])], [int(positions[..., index].max())]).float().cpu()
+            runner.decode([sequence], [int(prompt.ids[index])], [int(positions[..., index].max())]).to(
+                "cpu", torch.float32, copy=True
+            )
         )
         sequence.filled += 1
     return torch.cat(rows)
@@ -136,7 +138,7 @@ def compare(family: Family, reference: Any, prompt: Prompt, trace: Trace) -> lis
         )
     stages.append(Stage("the head", _error(trace.logits, output.logits[0]), tolerance))
     if trace.graph_logits is not None:
-        stages.append(Stage("CUDA graphs", _error(trace.graph_logits, trace.logits), tolerance))
+        stages.append(Stage("graphs", _error(trace.graph_logits, trace.logits), tolerance))
     return stages
 
 

@@ -1,0 +1,96 @@
+"""The CPU's counterpart of a CUDA graph: a decode step's calls, noted once and repeated on the same buffers.
+
+At one token a step, the Python between kernels is a quarter of the time, since the weights have just swept the caches.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from tpinfer.kernels import native
+from tpinfer.log import size_text
+from tpinfer.parallel.group import Group
+from tpinfer.planner.memory import TAPE_BYTES
+
+#: Calls that let values decide what Python does next, or the shape of a result.
+READS = {
+    *("item", "tolist", "numpy", "equal", "allclose", "__bool__", "__int__", "__float__", "__index__", "__contains__"),
+    *("nonzero", "argwhere", "masked_select", "bincount", "unique", "unique_consecutive"),
+}
+#: Calls with nothing to repeat: they only allocate, or, when they return their input, have done nothing.
+ALLOCATIONS = {"empty", "empty_like", "new_empty"}
+CONVERSIONS = {"contiguous", "to", "float", "long", "type_as", "reshape", "flatten"}
+
+
+class Tape(TorchFunctionMode):
+    name = "replayed steps"
+    #: In a batch the kernels take longer and Python does not, and padding would be real work.
+    sizes = (1,)
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self.group = group
+        self.calls: list[Callable[[], object]] = []
+        self.buffers: list[Tensor] = []  # native calls hold their addresses
+        self.held, self.failure = 0, ""
+
+    def warm_up(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        with self, native.taping(self.calls):
+            self.logits = step(inputs)
+        return self.logits
+
+    def record(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Callable[[], Tensor]:
+        if self.failure:
+            raise RuntimeError(self.failure)
+        return partial(self.group.wait, self._play)  # its all-reduces are bare native calls, so the whole is watched
+
+    def _play(self) -> Tensor:
+        for call in self.calls:
+            call()
+        return self.logits
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self.failure:
+            self._note(func, args, kwargs or {}, result)
+        return result
+
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name, call = getattr(func, "__name__", ""), partial(func, *args, **kwargs)
+        inputs, outputs = (
+            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in ((args, kwargs), result)
+        )
+        masked = name == "__getitem__" and any(index.dtype == torch.bool for index in inputs[1:])
+        if name in READS or masked or (name == "where" and len(args) + len(kwargs) == 1):
+            self.failure = f"the model reads its own values with {name}"
+        elif name == "__setitem__" or (any(result is own for own in inputs) and name not in CONVERSIONS):
+            self.calls.append(call)
+        elif outputs and not any(_storage(outputs[0]) == _storage(own) for own in inputs):  # a view needs no repeating
+            self.buffers += outputs
+            self.held += sum(output.nbytes for output in outputs)
+            if name not in ALLOCATIONS:
+                self.calls.append(_into(outputs, name, call))
+            if self.held > TAPE_BYTES:
+                self.failure = f"a step's buffers take more than {size_text(TAPE_BYTES)}"
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _into(outputs: list[Tensor], name: str, call: partial[Any]) -> Callable[[], object]:
+    """The same call, writing where it wrote the first time."""
+    if name in CONVERSIONS and call.args[0].shape == outputs[0].shape:
+        return partial(outputs[0].copy_, call.args[0])
+    if name in ("add", "mul", "topk", "cat", "cos", "sin"):  # the commonest, which can be told where
+        return partial(
+            getattr(torch, name), *call.args, **call.keywords, out=outputs[0] if len(outputs) == 1 else tuple(outputs)
+        )
+    if len(outputs) == 1:
+        return lambda: outputs[0].copy_(call())
+    return lambda: [output.copy_(value) for output, value in zip(outputs, call())]
