@@ -85,7 +85,8 @@ def main():
     size, operations = work_for_one_token(family.blueprint.skeleton, ids.shape[1])
     card = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     print(
-        f"{card}: {bandwidth / 1e9:.0f} GB/s, {rate / 1e12:.1f} TFLOP/s. {options.layers} layers, {ids.shape[1]} tokens in."
+        f"{card}: {bandwidth / 1e9:.0f} GB/s, {rate / 1e12:.1f} TFLOP/s. "
+        f"{options.layers} layers, {ids.shape[1]} tokens in."
     )
     prefill, stock_prefill = ids.shape[1] / own[0], ids.shape[1] / stock[0]
     rows = [

@@ -131,7 +131,8 @@ COLUMNS = {
 def report(name, work, medians, bandwidth, rate):
     keys = [key for key in COLUMNS if key in next(iter(medians.values()))]
     print(
-        f"{name}: {work['model']}, prompts of {sorted({own['prompt'] for own in medians.values() if 'prompt' in own}) or 128} tokens"
+        f"{name}: {work['model']}, "
+        f"prompts of {sorted({own['prompt'] for own in medians.values() if 'prompt' in own}) or 128} tokens"
     )
     table(
         ["", *(COLUMNS[key] for key in keys)],

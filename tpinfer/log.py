@@ -14,6 +14,11 @@ MIB = 2**20
 LOG_INTERVAL = 10.0
 
 verbose = False
+silent = False  # for ranks that the environment does not show to be ranks
+
+
+def _speaks() -> bool:
+    return not silent and current_place().rank == 0
 
 
 def say(text: str) -> None:
@@ -23,7 +28,7 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    if current_place().rank == 0:
+    if _speaks():
         say(text)
 
 
@@ -53,7 +58,7 @@ class Progress:
         self.label, self.done = label, 0
         self.started = self.logged = time.monotonic()
         self.bar = None
-        if sys.stderr.isatty() and current_place().rank == 0:
+        if sys.stderr.isatty() and _speaks():
             self.bar = tqdm(desc=label, leave=False, dynamic_ncols=True, **self.style)
         else:
             note(f"{label}: {size_text(total) if unit == 'B' else plural(total, unit)}")
@@ -65,9 +70,8 @@ class Progress:
         elif (now := time.monotonic()) - self.logged >= LOG_INTERVAL:
             self.logged = now
             form = "{percentage:.0f}% ({n_fmt}/{total_fmt}), {remaining} left"
-            note(
-                f"{self.label}: {tqdm.format_meter(self.done, elapsed=now - self.started, bar_format=form, **self.style)}"
-            )
+            meter = tqdm.format_meter(self.done, elapsed=now - self.started, bar_format=form, **self.style)
+            note(f"{self.label}: {meter}")
 
     def close(self) -> None:
         if self.bar is not None:

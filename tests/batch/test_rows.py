@@ -29,7 +29,8 @@ def read(tmp_path):
         'id,prompt,media,temperature,max_tokens\n007,"Say ""é"", twice;\nplease","a b.png\nc.mp4",0.5,\nb,Hi,,,3\n',
         "\ufeffsep=;\r\nMy questions;;\r\n\r\nID ;Prompt;Media;Temperature;Max tokens;;Notes\r\n"
         '007;"Say ""é"", twice;\r\nplease";"[""a b.png"", ""c.mp4""]";0,5;;;x\r\n;;;;\r\n b ; Hi;;;3.0\r\n\r\n',
-        'max_tokens\tid\ttemperature\tmedia\tprompt\n\t007\t.5\t"a b.png\nc.mp4"\t"Say ""é"", twice;\nplease"\n3\tb\t\t\tHi',
+        "max_tokens\tid\ttemperature\tmedia\tprompt\n"
+        '\t007\t.5\t"a b.png\nc.mp4"\t"Say ""é"", twice;\nplease"\n3\tb\t\t\tHi',
         "\ufeff" + "\r\n\r\n".join(map(json.dumps, CLEAN)),
     ],
 )

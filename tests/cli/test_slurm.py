@@ -25,13 +25,14 @@ def command(env, tmp_path):
     return lambda *words: shell(*words, env=env, cwd=tmp_path)
 
 
-def sbatch(script, *flags):
-    return "sbatch", "-p", "main", "-A", "science", "--parsable", *flags, ROOT / "slurm" / f"{script}.sbatch"
+def sbatch(script):
+    return "sbatch", "-p", "main", "-A", "science", "--parsable", ROOT / "slurm" / f"{script}.sbatch"
 
 
 @pytest.mark.parametrize(("script", "ranks"), [("one_node", 1), ("multi_node", 2)])
 def test_a_job_needs_only_a_partition_and_an_account(script, ranks, command, moe, tmp_path):
-    outcome = command(*sbatch(script, "--wait"), *ASK, "--model", moe)
+    outcome = command(*sbatch(script), *ASK, "--model", moe)
+    until(lambda: not command("squeue", "-h").out, 240, pause=0.5)
     log = (tmp_path / f"slurm-{outcome.out.strip()}.out").read_text()
     [result] = [json.loads(line) for line in log.splitlines() if line.startswith("{")] or [log]
     assert outcome.code == 0 and len(result["ranks"]) == ranks, log
@@ -60,9 +61,7 @@ def test_an_array_stops_on_its_warning_requeues_itself_and_resumes(command, moe,
     command("scancel", "--batch", "--signal=USR1", f"{job}_1")
     until(lambda: command("squeue", "-h", "-j", f"{job}_1", "-o", "%t").out.strip() == "PD")
     assert 0 < len(files[1].read_text().splitlines()) < 8
-    # SLURM holds a requeued job back for two minutes. Moving that hold also needs the old launch credential to lapse.
-    until(lambda: command("scontrol", "update", f"JobId={job}_1", "StartTime=now").code == 0)
-    until(lambda: not command("squeue", "-h").out, 240)
+    until(lambda: not command("squeue", "-h").out, 240, pause=0.5)
     assert [[json.loads(line)["id"] for line in file.read_text().splitlines()] for file in files] == [
         [*range(0, 16, 2)],
         [*range(1, 16, 2)],

@@ -1,8 +1,5 @@
 """What CUDA graphs need of the decode step, and the ranks' agreement about them, shown on CPU."""
 
-import functools
-import os
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -30,6 +27,7 @@ def trace_on_meta(folder):
     family, group, model = engine.runner.family, engine.runner.group, engine.runner.model.to("meta")
     group.device, group.all_reduce = torch.device("meta"), lambda tensor: reduced.append(tensor.shape) or tensor
     styles.use_weight_kernels(model, TritonKernels(), every_linear=True)
+    styles.join_ranks(model, family.blueprint.shares(2, group.rank), group)
     tpinfer.engine.adapt.use_step_kernels(model, TritonKernels())
     runner, host = Runner(family, model, group, TritonKernels(), seats=4), []
     runner.cache.resize(100)
@@ -51,7 +49,7 @@ def test_the_decode_step_has_static_shapes_and_reads_no_data(name, standin):
     pytest.importorskip("triton")
     shape, launched, reductions, host = on_ranks(2, trace_on_meta, standin(name))[0]
     assert shape == (4, 293) and reductions >= 6 and not host
-    assert launched == {"attend_part", "merge_parts"} | ({"grouped_matmul"} if "moe" in name else set())
+    assert launched == {"rotate", "attend_part", "merge_parts"} | ({"grouped_matmul"} if "moe" in name else set())
 
 
 def replaying(folder, failing_rank):

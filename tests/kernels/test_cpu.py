@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels import cases
 from tpinfer.kernels import Weight, native
-from tpinfer.kernels.attention import Attending, attend
+from tpinfer.kernels.attention import Attending, attend, lower_right_attention
 from tpinfer.kernels.cpu import CpuKernels
 from tpinfer.kernels.weights import Packing
 
@@ -51,6 +51,13 @@ def test_every_fp8_value_is_read_exactly(kernels):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_prefill_attention_equals_the_textbook_formula(dtype):
     cases.check_prefill_attention(dtype)
+
+
+@pytest.mark.parametrize("context", [5, 40])
+def test_the_gpus_form_of_prefill_attention_equals_the_cpus(context):
+    q, (k, v) = torch.randn(6, 5, 16), torch.randn(2, 2, context, 16)
+    out = lower_right_attention(q.unflatten(0, (2, 3)), k[:, None], v[:, None], 0.3)
+    torch.testing.assert_close(out.flatten(0, 1).transpose(0, 1), attend(q, k, v, Attending(0.3)))
 
 
 def test_prefill_attention_builds_no_mask_and_repeats_no_kv():

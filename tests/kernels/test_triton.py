@@ -22,6 +22,7 @@ def interpret(dtype, forms):
         if form:
             cases.check_linear(kernels, dtype, form, token_counts=(1, 70))
     cases.check_decode_attention(kernels, dtype)
+    cases.check_norm_and_rope(kernels, dtype)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,7 @@ def compile_launches(capability):
             if not form:
                 dim, how = (128, Attending(0.1)) if dtype == torch.bfloat16 else (256, Attending(0.1, 512, 50.0))
                 q, keys = torch.empty(1, 4, 1, dim, dtype=dtype), torch.empty(1, 9000, dim, dtype=dtype)
+                kernels.rope(q, q[:, :1], q[:, 0], q[:, 0])
                 kernels.decode_attention(q, q[:, :1], q[:, :1], keys, keys, torch.empty(2, 1, dtype=torch.long), how)
     return list(shared.values())
 
@@ -83,5 +85,5 @@ def compile_launches(capability):
 @pytest.mark.parametrize("capability", [80, 86, 90])
 def test_kernels_compile_and_fit_in_shared_memory(capability):
     [shared] = on_ranks(1, compile_launches, capability)
-    assert len(shared) == 22
+    assert len(shared) == 24
     assert max(shared) <= SHARED_MEMORY_BYTES

@@ -129,8 +129,8 @@ def shell(*argv, env=None, **settings):
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serving(respond):
-    """`respond(path)` gives (status, headers, body), where the body is bytes or an iterator of them. Yields (url, log)."""
+    """`respond(path)` gives (status, headers, body), the body as bytes or an iterator. Yields (url, log)."""
     log = []
 
     class Handler(BaseHTTPRequestHandler):

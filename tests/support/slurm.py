@@ -13,9 +13,10 @@ PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "scontrol")
 
 def configuration(folder):
     host = socket.gethostname().split(".")[0]
-    settings = {
+    settings = {  # cred_expire also sets how long a requeued job is held back, two minutes by default
         "ClusterName": "test", "SlurmctldHost": f"{host}(127.0.0.1)", "SlurmctldPort": free_port(), "SlurmUser": "root",
-        "AuthInfo": f"socket={folder}/munge.socket", "ProctrackType": "proctrack/linuxproc", "TaskPlugin": "task/none",
+        "AuthInfo": f"socket={folder}/munge.socket,cred_expire=5",
+        "ProctrackType": "proctrack/linuxproc", "TaskPlugin": "task/none",
         "SelectType": "select/cons_tres", "SelectTypeParameters": "CR_Core", "GresTypes": "gpu", "MpiDefault": "none",
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny", "SlurmdParameters": "config_overrides",
         "StateSaveLocation": f"{folder}/state", "SlurmdSpoolDir": f"{folder}/%n", "ReturnToService": 2,

@@ -20,7 +20,8 @@ def template(image, video, opening=""):
     return (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
-        f"{{% if p.type == 'image' %}}{image}{{% elif p.type == 'video' %}}{video}{{% else %}}{{{{ p.text }}}}{{% endif %}}"
+        f"{{% if p.type == 'image' %}}{image}{{% elif p.type == 'video' %}}{video}"
+        "{% else %}{{ p.text }}{% endif %}"
         "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
         f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{opening}{{% endif %}}"
     )
@@ -64,8 +65,8 @@ def qwen(config_class, text_config, vision=None, tied=False):
     }
     old = config_class is tf.Qwen2_5_VLConfig
     config = config_class(
-        text_config=text_config | {"tie_word_embeddings": tied}, vision_config=tower | (vision or {}), tie_word_embeddings=tied,
-        image_token_id=IDS["<|image_pad|>"], video_token_id=IDS["<|video_pad|>"],
+        text_config=text_config | {"tie_word_embeddings": tied}, vision_config=tower | (vision or {}),
+        tie_word_embeddings=tied, image_token_id=IDS["<|image_pad|>"], video_token_id=IDS["<|video_pad|>"],
         vision_start_token_id=IDS["<|vision_start|>"], vision_end_token_id=IDS["<|vision_end|>"],
     )  # fmt: skip
     patch = {"patch_size": config.vision_config.patch_size}
@@ -150,7 +151,8 @@ def llava_onevision():
 def ovis2():
     config = tf.Ovis2Config(
         vision_config=SIGLIP | {"vocab_size": 37, "hidden_stride": 2}, text_config=text(14, 2), hidden_size=64,
-        vocab_size=VOCABULARY, image_token_id=IDS["<IMG_ATOM>"], visual_indicator_token_ids=[IDS[t] for t in SPECIAL[-5:]],
+        vocab_size=VOCABULARY, image_token_id=IDS["<IMG_ATOM>"],
+        visual_indicator_token_ids=[IDS[t] for t in SPECIAL[-5:]],
     )  # fmt: skip
     images = tf.Ovis2ImageProcessor(**SQUARE, crop_to_patches=True, max_patches=6)
     return config, tf.Ovis2Processor(images, tokenizer(), chat_template=PLAIN_TEMPLATE, image_seq_length=4)

@@ -60,13 +60,20 @@ class Row:
 def read_rows(inputs: Sequence[str], defaults: Defaults) -> list[Row]:
     if not inputs:
         raise InputError("batch needs an INPUT: a JSONL or CSV file, a folder, or a glob.")
-    if len(inputs) == 1 and os.path.exists(inputs[0]) and not os.path.isdir(inputs[0]) and not _is_media(inputs[0]):
+    if len(inputs) == 1 and os.path.exists(inputs[0]) and _is_table(inputs[0]):
         rows = _table_rows(Path(inputs[0]), defaults)
     else:
         rows = [_row({"id": name, "media": name}, folder, defaults) for folder, name in dict.fromkeys(_files(inputs))]
     if not rows:
         raise InputError(f"{inputs[0]}: there is nothing in it to answer.")
     return rows
+
+
+def _is_table(name: str) -> bool:
+    if os.path.isfile(name) and _is_media(name) is None:
+        with open(name, "rb") as file:
+            return b"\0" not in file.read(1024)
+    return not os.path.isdir(name) and not _is_media(name)
 
 
 def _is_media(name: str) -> bool | None:

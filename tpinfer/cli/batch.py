@@ -40,7 +40,7 @@ class _Job:
         self.tally = Counter(rows=len(self.rows), answered=0, failed=0, skipped=0, cut_off=0, tokens=0)
 
     def resume(self, session: Session) -> int:
-        files, dtype = session.blueprint.files, str(session.blueprint.dtype).removeprefix("torch.")
+        files, dtype = session.blueprint.files, session.blueprint.dtype_name
         self.rows = sharing_together(
             self.results.resume(self.rows, {"model": files.name, "weights": files.identity(), "dtype": dtype})
         )

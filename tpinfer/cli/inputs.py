@@ -21,8 +21,8 @@ from tpinfer.options import MediaOptions
 def prompt_text(options: PromptOptions) -> str | None:
     if not options.prompt_file:
         return options.prompt
-    text = read_text(options.prompt_file).rstrip("\n")  # an editor's final newline is no part of the prompt
-    if not text.strip():
+    text = read_text(options.prompt_file).rstrip()  # an editor's final newline is no part of the prompt
+    if not text:
         raise InputError(f"{options.prompt_file}: the file is empty.")
     return text
 

@@ -128,7 +128,8 @@ def _as_table(family: Family, plan: Plan, advice: list[str]) -> str:
     where = log.plural(plan.target.ranks, "GPU" if plan.target.cuda else "CPU rank")
     prompt = f"a prompt of {plan.job.prompt_tokens:,} tokens in " if plan.job.prompt_tokens else ""
     return "\n".join([
-        f"{family.name} in {str(family.blueprint.dtype).removeprefix('torch.')} on {where}, with {prompt}a context of {plan.job.slots:,} tokens",
+        f"{family.name} in {family.blueprint.dtype_name} on {where}, "
+ f"with {prompt}a context of {plan.job.slots:,} tokens",
         "",
         *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)).rstrip() for row in rows),
         "",

@@ -84,7 +84,8 @@ def _summarise(result: Result) -> None:
         log.note(f"The {what} at {log.plural(count, 'token')}. Raise --max-tokens for more, if the context has room.")
     rate = f" at {(count - 1) / seconds['decode']:.1f} tokens/s" if count > 1 else ""
     log.note(
-        f"Load {seconds['load']:.1f} s. Prompt {log.plural(result.prompt_tokens, 'token')} in {seconds['first_token']:.1f} s "
+        f"Load {seconds['load']:.1f} s. "
+        f"Prompt {log.plural(result.prompt_tokens, 'token')} in {seconds['first_token']:.1f} s "
         f"({result.prompt_tokens / seconds['first_token']:.0f} tokens/s). Answer {log.plural(count, 'token')}{rate}."
     )
     for rank, memory in enumerate(result.ranks):

@@ -63,11 +63,13 @@ def main(arguments: Arguments, out: TextIO) -> int:
     checker = _Checker(request.prompt, request.graphs)
     stages = [collective] * (group.size > 1) + checker.run(session)
     show(
-        f"{whole.family.name}, first {log.plural(session.blueprint.layers, 'layer')}, against stock Transformers in float32:"
+        f"{whole.family.name}, first {log.plural(session.blueprint.layers, 'layer')}, "
+        "against stock Transformers in float32:"
     )
     for stage in stages:
         show(
-            f"  {stage.name:<28}{stage.error:9.1e}  (at most {stage.tolerance:.0e})  {'ok' if stage.agrees else 'DIFFERS'}"
+            f"  {stage.name:<28}{stage.error:9.1e}  (at most {stage.tolerance:.0e})  "
+            f"{'ok' if stage.agrees else 'DIFFERS'}"
         )
     first = next((stage.name for stage in stages if not stage.agrees), None)
     advice = first and _advice(first, whole, layers, checker)
@@ -147,7 +149,8 @@ def _versions() -> dict[str, str]:
 
 def _device(group: Group) -> str:
     if group.device.type == "cpu":
-        return f"{group.host}, CPU ({torch.backends.cpu.get_cpu_capability()}), {log.plural(torch.get_num_threads(), 'thread')}"
+        threads = log.plural(torch.get_num_threads(), "thread")
+        return f"{group.host}, CPU ({torch.backends.cpu.get_cpu_capability()}), {threads}"
     card = torch.cuda.get_device_properties(group.device)
     return (
         f"{group.host}, {group.device}, {card.name} (sm_{card.major}{card.minor}), {log.size_text(card.total_memory)}"

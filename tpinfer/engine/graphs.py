@@ -55,6 +55,7 @@ class Graphs:
         self.group = group
         self.kind: Any = CudaRecorder if group.device.type == "cuda" else Tape
         self.failed = False
+        group.graphs.add(self)
         self.clear()
 
     def clear(self) -> None:

@@ -38,6 +38,8 @@ class Request:
     graphs: bool
 
 
+#: Norms and routers are always whole. More than this is worth saying.
+UNSPLIT_SHARE = 0.02
 Made = TypeVar("Made", bound=Request | None)
 
 
@@ -100,8 +102,8 @@ class Session:
         prompt = compose(self.family, turns, describe(self.family, turns, opener))
         plan = Case(self.family, self.target, self.options, sampling, prompt, turns, self.seats).require_fit()
         job = plan.job
-        for visual in prompt.visuals if remarks else ():
-            remark_on_sampling(self.family, visual)
+        for visual in prompt.visuals:
+            remark_on_sampling(self.family, visual, each=remarks)
         if not plan.fits:
             log.note_once("The plan says that this does not fit; going on, as --skip-memory-check asks.")
         if job.graphs and not plan.graphs:
@@ -147,7 +149,11 @@ class Session:
             lambda: None if group.place.local_rank else hub.fetch_weights(blueprint.files, bars=not group.rank)
         )
         where = f"{log.plural(group.size, 'rank')} ({group.device.type})"
-        log.note(f"{self.family.name} in {str(blueprint.dtype).removeprefix('torch.')} on {where}")
+        log.note(f"{self.family.name} in {blueprint.dtype_name} on {where}")
+        if remark := self.family.route_remark():
+            log.note_once(remark)
+        if group.size > 1 and (whole := blueprint.unsplit_share()) > UNSPLIT_SHARE:
+            log.note_once(f"{whole:.0%} of the language weights have no rule in the plan, so every rank holds them.")
 
         def load() -> Any:
             with stage("loading weights", "", group):

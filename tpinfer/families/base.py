@@ -68,6 +68,12 @@ class Family:
 
     # From a conversation to a prompt
 
+    def route_remark(self) -> str | None:
+        if type(self) is not Family:
+            return None
+        misses = "encodes each picture whole and reads no video" if self.multimodal else "reads text only"
+        return f"{self.config.model_type} takes the general route, which {misses}."
+
     def media_refusal(self) -> str | None:
         if type(self) is Family and {"token_type_ids", "mm_token_type_ids"} & set(self.processor.model_input_names):
             why = "its pictures need attention in both directions, or positions of their own"

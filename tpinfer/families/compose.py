@@ -43,9 +43,6 @@ def describe(family: Family, turns: Sequence[Turn], opener: Opener) -> list[Visu
         raise InputError(f"{family.name} takes text only, and cannot be shown {parts[0].location!s:.100}.")
     if parts and (refusal := family.media_refusal()):
         raise InputError(refusal)
-    if parts and type(family) is Family:
-        kind = family.config.model_type
-        log.note_once(f"{kind} takes the general route: each picture is encoded whole, and video is not read.")
     opened = [(opener(part), part.options) for part in parts]
     pictures = sum(isinstance(media, Picture) for media, _ in opened)
     return [describe_one(family, media, options, pictures) for media, options in opened]
@@ -68,19 +65,22 @@ def describe_one(family: Family, media: Any, options: PartOptions, pictures: int
         ) from None
 
 
-def remark_on_sampling(family: Family, visual: Visual) -> None:
+def remark_on_sampling(family: Family, visual: Visual, each: bool = True) -> None:
     """Say what the model will be shown of a video, and why if that is less than the rate calls for."""
     if not visual.samples:
         return
     media: Any = visual.media
-    stretch, count = media.stretch(visual.options.video_start, visual.options.video_end), len(visual.samples)
-    seconds, why = stretch.end - stretch.start, ""
-    if not visual.options.nframes and count + 2 <= (wanted := int(seconds * family.frame_rate(visual.options))):
-        cause = "all it has" if count < family.frame_limit(visual.options) else "the limit, which --max-frames sets"
-        why = f"; {family.frame_rate(visual.options):g} a second would be {wanted}, and {count} is {cause}"
-    log.note_once(
-        f"{media.name}: {log.plural(count, 'frame')} over {seconds:.1f} s, {sum(visual.pieces):,} tokens{why}."
-    )
+    options, count = visual.options, len(visual.samples)
+    stretch, rate = media.stretch(options.video_start, options.video_end), family.frame_rate(options)
+    seconds, limited, why = stretch.end - stretch.start, count >= family.frame_limit(options), ""
+    if not options.nframes and count + 2 <= (wanted := int(seconds * rate)):
+        cause = "the limit, which --max-frames sets" if limited else "all it has"
+        why = f"; {rate:g} a second would be {wanted}, and {count} is {cause}"
+    if each:
+        frames = log.plural(count, "frame")
+        log.note_once(f"{media.name}: {frames} over {seconds:.1f} s, {sum(visual.pieces):,} tokens{why}.")
+    elif why and limited:
+        log.note_once(f"Long videos get {count} frames, the limit that --max-frames sets, and not {rate:g} a second.")
 
 
 def compose(family: Family, turns: Sequence[Turn], visuals: list[Visual]) -> Prompt:

@@ -125,7 +125,8 @@ class Qwen3VL(Family):
     def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
         if self.depth == 1 or not len(features):
             return super().chunk_inputs(model, ids, is_media, features)
-        # Embeddings alone would lose the deepstack features. Positions are given, so every placeholder can be an image's.
+        # Embeddings alone would lose the deepstack features.
+        # Positions are given, so every placeholder can pass for an image's.
         output = BaseModelOutputWithPooling(pooler_output=[features[:, 0]])
         output.deepstack_features = [[layer] for layer in features.unbind(1)[1:]]
         return {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 #: Keys taken at once where attention goes block by block.
@@ -27,7 +28,7 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, how: Attending) -> Tensor:
-    """q: [heads, tokens, dim], the last tokens of keys, values: [kv_heads, context, dim]. Returns [tokens, heads, dim]."""
+    """q: [heads, tokens, dim], the end of keys, values: [kv_heads, context, dim]. Returns [tokens, heads, dim]."""
     tokens = q.shape[1]
     if how.window:
         seen = how.window + tokens - 1
@@ -37,13 +38,20 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, how: Attending) -> Tensor:
     if how.softcap or 0 < how.window < keys.shape[2]:
         out = _merge_blocks(grouped, keys, values, how, fused=False)
     elif q.is_cuda:
-        # Built empty and sized afterwards: the constructor reserves host memory for the mask that it stands for.
-        causal = causal_lower_right(0, 0)
-        causal.seq_len_q, causal.seq_len_kv = tokens, keys.shape[2]
-        out = F.scaled_dot_product_attention(grouped, *_per_query_head(grouped, keys, values), causal, scale=how.scale)
+        out = lower_right_attention(grouped, keys, values, how.scale)
     else:
         out = _merge_blocks(grouped, keys, values, how, fused=True)
     return out.flatten(0, 1).transpose(0, 1).to(q.dtype)
+
+
+def lower_right_attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """The GPU's fused kernels can align the causal diagonal with the end of the context."""
+    # Built empty and sized afterwards: the constructor reserves host memory for the mask that it stands for.
+    causal = causal_lower_right(0, 0)
+    causal.seq_len_q, causal.seq_len_kv = q.shape[2], keys.shape[2]
+    # Not cuDNN, which builds a plan for every new length.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return F.scaled_dot_product_attention(q, *_per_query_head(q, keys, values), causal, scale=scale)
 
 
 def _per_query_head(q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpinfer.kernels.attention import Attending, cpu_multiplies
 from tpinfer.kernels.native import FORMATS, call
-from tpinfer.kernels.twins import Experts, Kernels, Unary
+from tpinfer.kernels.twins import Experts, Kernels, Unary, token_major
 from tpinfer.kernels.weights import Weight
 
 #: From this many tokens up, a product is bound by arithmetic rather than by reading the weights.
@@ -116,7 +116,7 @@ class CpuKernels(Kernels):
         batch, heads, tokens, dim = q.shape
         if cos.shape[0] != batch or cos.dtype != q.dtype:
             return super().rope(q, k, cos, sin)
-        q, k, cos, sin = _token_major(q), _token_major(k), cos.contiguous(), sin.contiguous()
+        q, k, cos, sin = token_major(q), token_major(k), cos.contiguous(), sin.contiguous()
         call(
             self.library.rope, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), batch * tokens, heads, k.shape[1], dim,
             cos.data_ptr(), sin.data_ptr(), cos.shape[-1] // 2,
@@ -130,12 +130,7 @@ class CpuKernels(Kernels):
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out = q.new_empty((batch, 1, heads, dim))
         call(
-            self.library.decode_attention, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), v.data_ptr(), keys.data_ptr(), values.data_ptr(),
-            spans.data_ptr(), batch, heads, *keys.shape, *how, out.data_ptr(),
+            self.library.decode_attention, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), v.data_ptr(),
+            keys.data_ptr(), values.data_ptr(), spans.data_ptr(), batch, heads, *keys.shape, *how, out.data_ptr(),
         )  # fmt: skip
         return out
-
-
-def _token_major(x: Tensor) -> Tensor:
-    """The same [batch, heads, tokens, dim], stored as a projection leaves it: [batch, tokens, heads, dim]."""
-    return x.contiguous() if x.shape[2] == 1 else x.transpose(1, 2).contiguous().transpose(1, 2)

@@ -1,5 +1,7 @@
 """The Triton kernels behind the twins' interface."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from tpinfer.kernels import triton_kernels as tk
 from tpinfer.kernels.attention import Attending
-from tpinfer.kernels.twins import Experts, Kernels, Unary, store
+from tpinfer.kernels.twins import Experts, Kernels, Unary, store, token_major
 from tpinfer.kernels.weights import Weight
 
 #: Programs that decode attention aims for: a few for each multiprocessor.
@@ -46,6 +48,16 @@ class TritonKernels(Kernels):
 
         return run
 
+    def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        (batch, heads, tokens, dim), half = q.shape, cos.shape[-1] // 2
+        if cos.shape[0] != batch:
+            return super().rope(q, k, cos, sin)
+        q, k = token_major(q), token_major(k)
+        tk.rotate[batch * tokens, heads + k.shape[1]](
+            q, k, cos.contiguous(), sin.contiguous(), HEADS=heads, DIM=dim, HALF=half, BH=next_power_of_2(half)
+        )
+        return q, k
+
     def decode_attention(
         self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, how: Attending
     ) -> Tensor:
@@ -58,7 +70,8 @@ class TritonKernels(Kernels):
         tk.attend_part[batch, kv_heads, parts](
             q.contiguous(), keys, values, spans, outs, masses, slots, how.scale,
             GROUP=group, DIM=dim, WINDOW=how.window, SOFTCAP=how.softcap,
-            BG=max(16, next_power_of_2(group)), BD=width, BS=64 if width * q.element_size() <= 256 else 16, num_stages=2,
+            BG=max(16, next_power_of_2(group)), BD=width,
+            BS=64 if width * q.element_size() <= 256 else 16, num_stages=2,
         )  # fmt: skip
         y = q.new_empty((batch, 1, heads, dim))
         tk.merge_parts[(batch * heads,)](outs, masses, y, DIM=dim, PARTS=parts, BD=width)
@@ -68,7 +81,7 @@ class TritonKernels(Kernels):
 def _matmul(
     x: Tensor,
     weight: Weight,
-    mode: object,
+    mode: Any,
     count: int,
     routing: tuple[Tensor, ...] = (),
     fan: int = 1,
@@ -88,8 +101,8 @@ def _matmul(
     tk.grouped_matmul[blocks, cdiv(width, columns)](
         x, weight.data, scales, y, *(routing or (x,) * 4), count, width, weight.columns,
         scales.shape[-1] if packing else 0, packing.phase if packing else 0,
-        MODE=mode, GATED=gated, FAN=fan, EXPERTS=experts, LANES=next_power_of_2(experts),
-        FORMAT={"fp8": tk.FP8, "int4": tk.INT4}[packing.format] if packing else tk.PLAIN,
+        MODE=mode.value, GATED=gated, FAN=fan, EXPERTS=experts, LANES=next_power_of_2(experts),
+        FORMAT=({"fp8": tk.FP8, "int4": tk.INT4}[packing.format] if packing else tk.PLAIN).value,
         ROW_BLOCK=packing.row_block if packing else 1, GROUP=packing.group if packing else 1,
         BM=rows, BN=columns, BK=depth, num_stages=3,
     )  # fmt: skip

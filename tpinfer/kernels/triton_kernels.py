@@ -140,3 +140,21 @@ def merge_parts(outs, masses, y, DIM: tl.constexpr, PARTS: tl.constexpr, BD: tl.
     each = tl.load(outs + parts[:, None] * DIM + ds[None, :], mask=(ds < DIM)[None, :], other=0.0)
     out = tl.sum(each * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(y + head * DIM + ds, out.to(y.dtype.element_ty), mask=ds < DIM)
+
+
+@triton.jit
+def rotate(  # type: ignore[no-untyped-def]
+    q, k, cos, sin, HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr
+):  # fmt: skip
+    """One head of one token, in place. The heads of q come first, and then those of k."""
+    token, head, ds = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BH)
+    if head < HEADS:
+        x = q + (token * HEADS + head) * DIM + ds
+    else:
+        x = k + (token * (tl.num_programs(1) - HEADS) + head - HEADS) * DIM + ds
+    mask, at = ds < HALF, token * 2 * HALF + ds
+    a, b = tl.load(x, mask=mask).to(tl.float32), tl.load(x + HALF, mask=mask).to(tl.float32)
+    first = a * tl.load(cos + at, mask=mask) - b * tl.load(sin + at, mask=mask)
+    second = b * tl.load(cos + at + HALF, mask=mask) + a * tl.load(sin + at + HALF, mask=mask)
+    tl.store(x, first.to(q.dtype.element_ty), mask=mask)
+    tl.store(x + HALF, second.to(q.dtype.element_ty), mask=mask)

@@ -46,7 +46,10 @@ class Kernels:
         return lambda x: F.rms_norm(x.float(), gain.shape, shifted, eps).to(x.dtype)
 
     def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """Rotate the leading features of q and k, in place. q, k: [batch, heads, tokens, dim]; cos: [batch, tokens, n]."""
+        """Rotate the leading features of q and k, in place.
+
+        q, k: [batch, heads, tokens, dim]; cos, sin: [batch, tokens, features].
+        """
         cos, sin, half = cos[:, None], sin[:, None], cos.shape[-1] // 2
         for x in (q, k):
             part = x[..., : 2 * half]
@@ -69,3 +72,8 @@ class Kernels:
 def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     keys.index_copy_(1, slots, k[:, :, 0].transpose(0, 1))
     values.index_copy_(1, slots, v[:, :, 0].transpose(0, 1))
+
+
+def token_major(x: Tensor) -> Tensor:
+    """The same [batch, heads, tokens, dim], stored as a projection leaves it: [batch, tokens, heads, dim]."""
+    return x.contiguous() if x.shape[2] == 1 else x.transpose(1, 2).contiguous().transpose(1, 2)

@@ -79,6 +79,10 @@ class Blueprint:
         }
 
     @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def layers(self) -> int:
         return int(self.config.get_text_config().num_hidden_layers)
 
@@ -123,6 +127,13 @@ class Blueprint:
         return {
             name: self._holding(name, cuts.get(name), name in packed) for name in self.shapes if name not in self.tied
         }
+
+    def unsplit_share(self) -> float:
+        """Of the language model's parameters, by count."""
+        split = {layout.parameter for block in self.blocks for layout in block.layouts}
+        own = set(self.skeleton.get_decoder().parameters())
+        sizes = {name: parameter.numel() for name, parameter in self.skeleton.named_parameters() if parameter in own}
+        return sum(size for name, size in sizes.items() if name not in split) / sum(sizes.values())
 
     def _packed(self) -> set[str]:
         if self.quantization is None:

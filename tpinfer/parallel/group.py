@@ -5,10 +5,10 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -41,6 +41,8 @@ class Group:
         self.owns_default_group = False
         #: A signal handler sets this, and the ranks stop together at their next step.
         self.stop_signal = 0
+        #: Holders of CUDA graphs. NCCL waits for every graph that uses it to go before it shuts down.
+        self.graphs: WeakSet[Any] = WeakSet()
 
     def connect(self, timeout: float | None, use_shared_memory: bool) -> None:
         store = self._meet(timeout or JOIN_SECONDS) if self.size > 1 else None
@@ -118,6 +120,8 @@ class Group:
             raise error
 
     def close(self) -> None:
+        for graphs in self.graphs:
+            graphs.clear()
         if self.watchdog:
             self.watchdog.close()
         if self.owns_default_group and dist.is_initialized():
@@ -216,8 +220,10 @@ def join(options: ModelOptions) -> Group:
     global _joined
     if _joined is None:
         place = current_place()
-        if dist.is_initialized():
-            place = replace(place, rank=dist.get_rank(), size=dist.get_world_size())
+        if dist.is_initialized() and place.size == 1:  # started by the script itself, with no launcher's variables
+            card = torch.cuda.current_device() if machine.gpu_count(options.device) else 0
+            place = Place(dist.get_rank(), dist.get_world_size(), card)
+            log.silent = place.rank > 0
         device = machine.choose_device(place, options.device)
         if device.type == "cuda":
             torch.cuda.set_device(device)  # before any other CUDA call, or every rank leaves a context on GPU 0

@@ -29,8 +29,12 @@ def use_weight_kernels(model: Any, kernels: Kernels, every_linear: bool) -> None
             module.forward = kernels.experts(
                 Weight.of(module, "gate_up_proj"), Weight.of(module, "down_proj"), activation
             )
-        elif module.__class__ is nn.Linear and (every_linear or hasattr(module, "weight_packing")):
+        elif _is_plain_linear(module) and (every_linear or hasattr(module, "weight_packing")):
             module.forward = kernels.linear(Weight.of(module), module.bias)
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear  # a subclass has a forward of its own
 
 
 def resize_modules(model: nn.Module, shares: Sequence[Share], rank: int) -> None:

@@ -117,7 +117,7 @@ class Watchdog:
             stuck = self.waiting and self.collectives == collectives and not any(beat.patient for beat in beats)
             seen, collectives, waited = beats, self.collectives, waited + TICK if stuck else 0
             limit = SUSPICION_SECONDS if self.suspicious else max(self.timeout, SUSPICION_SECONDS)
-            if self.waiting or not silent[self.rank]:  # rank 0 may have finished, and taken the store with it
+            if self.waiting:  # otherwise a neighbour that has gone may simply have finished
                 self.check_neighbours()
             if silent[self.rank] >= limit and self.waiting:
                 self._blame(0, f"has been silent for {limit:g} s. It is frozen, or its host cannot be reached")

@@ -79,7 +79,8 @@ def _shortfalls(case: Case, plan: Plan) -> list[str]:
     if not plan.memory_fits:
         number, rank = min(enumerate(plan.ranks), key=lambda pair: pair[1].spare_bytes)
         lines.append(
-            f"The job does not fit: rank {number} needs {size_text(rank.peak_bytes)} and has {size_text(rank.limit_bytes)} "
+            f"The job does not fit: rank {number} needs {size_text(rank.peak_bytes)} "
+            f"and has {size_text(rank.limit_bytes)} "
             f"(weights {size_text(rank.weight_bytes)}, KV cache {size_text(rank.kv_bytes)})."
         )
     return lines
@@ -134,7 +135,7 @@ def _headroom(case: Case) -> list[str]:
     longest = math.ceil(frames / case.family.frame_rate(whole))
     seconds = _largest(1, longest, lasting)
     if seconds == longest:
-        line = f"A video like this of {longest:,} s would fit, and a longer one is sampled down to the same {frames} frames."
+        line = f"A video like this would fit at any length: past {longest:,} s it stays at {frames} frames."
     else:
         line = f"A video like this would fit up to {seconds:,} s." if seconds else "A longer video would not fit."
     return [line, _longest_context(case)]

@@ -77,6 +77,7 @@ class Plan:
 class _Shard:
     """What follows from the model and the rank alone."""
 
+    rank: int
     shares: list[Share]
     weight_bytes: int
     bytes_per_token: int
@@ -97,7 +98,7 @@ def _shard(blueprint: Blueprint, ranks: int, rank: int) -> _Shard:
                 channels * module.conv_kernel_size * item + len(share.units) * module.head_k_dim * module.head_v_dim * 4
             )
     return _Shard(
-        shares, sum(holding.bytes for holding in blueprint.holdings(ranks, rank).values()), per_token, per_state
+        rank, shares, sum(holding.bytes for holding in blueprint.holdings(ranks, rank).values()), per_token, per_state
     )
 
 
@@ -125,7 +126,7 @@ def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, graph_by
     kv_bytes = (job.slots + 1) * shard.bytes_per_token + (2 * job.sequences + 1) * shard.bytes_per_state
     activations, vision = (
         _activation_bytes(family, job, target.cuda, shard.shares),
-        _vision_bytes(family, job, target.cuda),
+        _vision_bytes(family, job, target, shard.rank),
     )
     if target.cuda:
         reserve = CUDA_CONTEXT_BYTES + CUDA_WORKSPACE_BYTES + NCCL_BYTES * (target.ranks > 1)
@@ -175,16 +176,18 @@ def _activation_bytes(family: Family, job: Job, cuda: bool, shares: Sequence[Sha
     return widest + tokens * hidden * (5 * item + 4) + text.vocab_size * (job.sequences * (2 * item + 4) + 32)
 
 
-def _vision_bytes(family: Family, job: Job, cuda: bool) -> int:
+def _vision_bytes(family: Family, job: Job, target: Target, rank: int) -> int:
     """The largest piece inside the vision tower, and the features that wait for their chunk."""
     if not job.visuals:
         return 0
     row = family.depth * family.config.get_text_config().hidden_size * family.blueprint.dtype.itemsize
     piece_tokens = max(max(visual.pieces) for visual in job.visuals)
     chunk_tokens = min(job.chunk, sum(sum(visual.pieces) for visual in job.visuals))
-    return (
-        max(_piece_bytes(family, visual, cuda) for visual in job.visuals) + (2 * piece_tokens + 3 * chunk_tokens) * row
-    )
+    # Pieces are dealt in turn. In a batch, a reused prefix can shift the deal, so any rank may get any piece.
+    dealt = [visual for visual in job.visuals for _ in visual.pieces][rank :: target.ranks]
+    own = {id(visual): visual for visual in (dealt if job.sequences == 1 else job.visuals)}.values()
+    tower = max((_piece_bytes(family, visual, target.cuda) for visual in own), default=0)
+    return tower + (2 * piece_tokens + 3 * chunk_tokens) * row
 
 
 def _piece_bytes(family: Family, visual: Visual, cuda: bool) -> int:
@@ -195,7 +198,7 @@ def _piece_bytes(family: Family, visual: Visual, cuda: bool) -> int:
     )
     patches = visual.pixels // (side**2 * getattr(vision, "temporal_patch_size", 1))
     tower = patches * (
-        vision.hidden_size * (8 * item + 20) + getattr(vision, "intermediate_size", 4 * vision.hidden_size) * 2 * item
+        vision.hidden_size * (8 * item + 28) + getattr(vision, "intermediate_size", 4 * vision.hidden_size) * 2 * item
     )
     if cuda:
         return tower + visual.pixels * 3 * (4 + item)

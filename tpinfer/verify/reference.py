@@ -1,4 +1,4 @@
-"""Stock Transformers on a checkpoint's first layers: float32 on the CPU, sharing no loader or kernel with the engine."""
+"""Stock Transformers on a checkpoint's first layers: float32 on the CPU, with none of the engine's kernels."""
 
 import copy
 from typing import Any
