@@ -49,7 +49,7 @@ def measure(command, env=None, watch_memory=False, codes=(0,)):
         out.seek(0), err.seek(0)
         lines = [line for line in out if line.startswith("{")]
         if code not in codes or not lines:
-            sys.exit(f"{' '.join(command)[:300]} failed:\n{err.read()[-3000:]}")
+            sys.exit(f"{' '.join(command)[:300]} failed:\n{err.read()[-8000:]}")
     return Measured(json.loads(lines[-1]), started, seconds, [peak for _, peak in sorted(peaks.items())])
 
 

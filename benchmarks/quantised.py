@@ -1,6 +1,7 @@
 """Decode and memory with packed weights against bfloat16, at real widths: python -m benchmarks.quantised"""
 
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -10,8 +11,9 @@ from benchmarks import real_widths
 from benchmarks.common import measure, mib, table, tpinfer
 from tests.support import standins
 from tests.support.quantise import quantise
+from tpinfer import Engine
 
-TOKENS = 200
+SETTINGS = {"max_tokens": 64, "ignore_eos": True, "temperature": 1, "seed": 0}
 
 
 def compare(label, folder, config, processor):
@@ -22,36 +24,25 @@ def compare(label, folder, config, processor):
     }
     for form in ("fp8", "gptq8"):
         quantise(models["bfloat16"], models[form], None, form)
-    runs = {form: [] for form in models}
-    for _ in range(3):
-        for form, model in models.items():
-            runs[form].append(
-                measure(
-                    tpinfer(
-                        1,
-                        "--model",
-                        model,
-                        "--prompt",
-                        "Hello",
-                        "--max-tokens",
-                        TOKENS,
-                        "--ignore-eos",
-                        "--temperature",
-                        1,
-                    )
-                ).result
-            )
-    speeds = {form: median((TOKENS - 1) / run["seconds"]["decode"] for run in own) for form, own in runs.items()}
-    return [
-        [
-            label,
-            form,
-            f"{speeds[form]:.1f}",
-            f"{speeds[form] / speeds['bfloat16']:.2f}×",
-            *map(mib, runs[form][0]["ranks"][0].values()),
+    with ExitStack() as stack:
+        engines = {form: stack.enter_context(Engine(model)) for form, model in models.items()}
+        runs = [
+            {form: engine.generate("Hello", **SETTINGS).seconds["decode"] for form, engine in engines.items()}
+            for _ in range(7)
         ]
-        for form in models
-    ]
+    speeds, rows = {form: (SETTINGS["max_tokens"] - 1) / median(run[form] for run in runs) for form in models}, []
+    for form, model in models.items():
+        [memory] = measure(tpinfer(1, "--model", model, "--prompt", "Hello", "--max-tokens", 2)).result["ranks"]
+        rows.append(
+            [
+                label,
+                form,
+                f"{speeds[form]:.1f}",
+                f"{speeds[form] / speeds['bfloat16']:.2f}×",
+                *map(mib, memory.values()),
+            ]
+        )
+    return rows
 
 
 # The vocabulary shrinks with the layers, so that the head keeps its real share of a step. Fewer experts to choose

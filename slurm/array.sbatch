@@ -27,6 +27,7 @@ wait "$job"
 status=$?
 
 if $warned && ((status > 128)); then
-    scontrol requeue "$SLURM_JOB_ID"
+    # Not by SLURM_JOB_ID, which for the last task is the id of the whole array.
+    scontrol requeue "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
 fi
 exit "$status"

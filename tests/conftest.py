@@ -41,7 +41,7 @@ def released():
     def fetch(name):
         try:
             files = hub.fetch_settings(name, None, with_code=False)
-            hub.fetch_weights(files, bars=False)
+            hub.fetch_weights(files)
         except InputError as error:
             pytest.skip(str(error))
         return files.folder

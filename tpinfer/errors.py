@@ -1,6 +1,8 @@
 """Failures that a user can act on, and the exit code of each."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 EXIT_ROWS_FAILED = 4
 EXIT_DISAGREES = 5
@@ -42,3 +44,14 @@ class Stopped(TpinferError):
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Whatever a library raises over one input is that input's error, so that it cannot stop a whole batch."""
+    try:
+        yield
+    except TpinferError:
+        raise
+    except Exception as error:
+        raise InputError(f"{name} could not be read: {type(error).__name__}: {first_line(error)}") from error

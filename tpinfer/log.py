@@ -3,6 +3,7 @@
 import functools
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -21,10 +22,15 @@ def _speaks() -> bool:
     return not silent and current_place().rank == 0
 
 
+def shows_bars() -> bool:
+    return sys.stderr.isatty() and _speaks()
+
+
 def say(text: str) -> None:
     """Print a line from this rank, whichever it is."""
-    tqdm.write(f"tpinfer: {text}\n", file=sys.stderr, end="")
-    sys.stderr.flush()
+    with suppress(OSError):  # a closed stderr must not keep a rank from ending the job
+        tqdm.write(f"tpinfer: {text}\n", file=sys.stderr, end="")
+        sys.stderr.flush()
 
 
 def note(text: str) -> None:
@@ -58,7 +64,7 @@ class Progress:
         self.label, self.done = label, 0
         self.started = self.logged = time.monotonic()
         self.bar = None
-        if sys.stderr.isatty() and _speaks():
+        if shows_bars():
             self.bar = tqdm(desc=label, leave=False, dynamic_ncols=True, **self.style)
         else:
             note(f"{label}: {size_text(total) if unit == 'B' else plural(total, unit)}")

@@ -77,6 +77,19 @@ def test_a_recording_that_begins_between_keyframes_starts_at_the_next(tmp_path):
     assert shown(path, 4) == [(0, 10), (1, 20), (2, 30), (3, 40)]
 
 
+def test_joined_segments_are_one_video_unless_their_clock_goes_back(tmp_path):
+    def segment(first):
+        numbers, options = range(first, first + 21), {"bf": "0"}
+        times = [1000 + 100 * number for number in numbers]
+        return write_video(tmp_path / "part.ts", map(numbered, numbers), times=times, options=options).read_bytes()
+
+    (tmp_path / "a.ts").write_bytes(segment(0) + segment(21) + segment(42))
+    assert shown(tmp_path / "a.ts", 3) == tenths(0, 31, 62)
+    (tmp_path / "b.ts").write_bytes(segment(0) + segment(0))
+    with pytest.raises(InputError, match=r"clock goes back after 2\.0 s"):
+        open_media(tmp_path / "b.ts")
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_fewer_frames_than_asked_for_and_odd_sizes(count, tmp_path):
     path = write_video(tmp_path / "a.webm", [numbered(n, 97, 65) for n in range(count)], "libvpx-vp9")

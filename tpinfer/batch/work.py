@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from tpinfer.batch.rows import Row
 from tpinfer.engine.session import Request, Session
+from tpinfer.errors import reading
 from tpinfer.families.compose import Library
 
 AHEAD = 8
@@ -51,7 +52,8 @@ class Preparer:
 
     def _prepare(self, row: Row) -> Request:
         try:
-            return self.session.request(row.turns, row.sampling, self.library, remarks=False)
+            with reading(f"Row {row.id!r}"):
+                return self.session.request(row.turns, row.sampling, self.library, remarks=False)
         finally:
             self.uses.subtract(row.locations)
             for location in row.locations:

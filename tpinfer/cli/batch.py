@@ -93,8 +93,9 @@ def main(arguments: Arguments, out: TextIO) -> int:
         if count:
             session.prepare_for_engine()
             session.require_weights_fit()
-            preparer = stack.enter_context(closing(Preparer(session, job.rows if job else [])))
             engine = stack.enter_context(Engine.from_session(session))
+            # Only now: building a model changes torch's default dtype for every thread.
+            preparer = stack.enter_context(closing(Preparer(session, job.rows if job else [])))
             stack.enter_context(signals.stopping_together(group))
         started = time.perf_counter()
         try:

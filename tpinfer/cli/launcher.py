@@ -12,7 +12,7 @@ from tpinfer.cli.arguments import GeneralOptions, parse
 from tpinfer.cli.signals import SIGNALS
 from tpinfer.errors import InputError, TpinferError, first_line
 from tpinfer.options import ModelOptions
-from tpinfer.place import current_place, meeting_point, under_srun
+from tpinfer.place import current_place, meeting_point, tasks_per_node, under_srun
 
 
 def main() -> NoReturn:
@@ -21,9 +21,10 @@ def main() -> NoReturn:
 
 def _run(argv: list[str]) -> int:
     try:
-        arguments, place = parse(argv), current_place()
+        arguments = parse(argv)
         # Where something else has started one process for each rank, this is one of them.
-        if arguments.wants_help or arguments.command == "plan" or "RANK" in os.environ or place.local_size > 1:
+        crowded = under_srun() and max(tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])) > 1
+        if arguments.wants_help or arguments.command == "plan" or "RANK" in os.environ or crowded:
             return rank_main.main(argv)
         rank_main.prepare_process(GeneralOptions.pick(arguments.values).verbose)
         return _launch(argv, GeneralOptions.pick(arguments.values).gpus, ModelOptions.pick(arguments.values))

@@ -57,8 +57,13 @@ def _dispatch(arguments: Arguments, out: TextIO) -> int:
         if log.verbose:
             traceback.print_exc()
         watchdog = signals.watchdog()
-        if isinstance(error, TpinferError) and (error.shared or watchdog is None):
+        if isinstance(error, TpinferError) and (error.shared or current_place().size == 1):
             return report(error)
+        if isinstance(error, TpinferError) and watchdog is None:
+            # The ranks have not met, and another node may not have this error, so each node's first rank says it.
+            if current_place().local_rank == 0:
+                log.say(f"error: {error}")
+            return error.exit_code
         message, code = f"{type(error).__name__}: {first_line(error)} (--verbose shows where)", 1
         if isinstance(error, TpinferError):
             message, code = str(error), error.exit_code

@@ -145,9 +145,7 @@ class Session:
     def load(self, every_linear: bool) -> tuple[Any, kernels.Kernels]:
         """This rank's share of the model, joined to the others'."""
         group, blueprint = self.group, self.blueprint
-        group.together(
-            lambda: None if group.place.local_rank else hub.fetch_weights(blueprint.files, bars=not group.rank)
-        )
+        group.together(lambda: None if group.place.local_rank else hub.fetch_weights(blueprint.files))
         where = f"{log.plural(group.size, 'rank')} ({group.device.type})"
         log.note(f"{self.family.name} in {blueprint.dtype_name} on {where}")
         if remark := self.family.route_remark():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tpinfer.engine.stages import stage
-from tpinfer.errors import TpinferError
+from tpinfer.errors import TpinferError, reading
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Prompt
 from tpinfer.parallel.group import Group
@@ -77,7 +77,9 @@ class VisionFeed:
         if self.group.rank < len(self.pieces):  # a rank with nothing to encode still checks in
             piece = self.pieces[self.group.rank]
             try:
-                inputs = self.upcoming.result() or {}
+                name = self.visuals[piece.visual].media.name
+                with reading(name), stage("decoding frames", "--max-pixels", self.group):
+                    inputs = self.upcoming.result() or {}
                 self.upcoming = self.decoder.submit(next, self.pixels, None)
                 with self.group.patiently(), stage("the vision tower", "--max-pixels", self.group):
                     self.own = self._encode(piece, inputs)

@@ -1,6 +1,7 @@
 """Walks a video's packets without decoding them. A frame's mark is its presentation time, in the stream's ticks."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,21 +41,26 @@ class Timeline:
 
     def packets(self, container: Any, stream: Any, target: int | None) -> Iterator[tuple[int | None, Any]]:
         """From the start, or from a keyframe at or before `target`. Other streams' packets come with no mark."""
-        count, last, previous = 0, self.origin if target is None else target, None
+        count, last, gaps = 0, self.origin if target is None else target, _Gaps(container.format.name)
         step = max(1, round(1 / (stream.guessed_rate or 25) / self.tick))
         for packet in self._seek(container, stream, target):
             if not packet.size:
                 continue
-            if _skips_data(container, previous, packet):
+            own = packet.stream.index == stream.index
+            if gaps.before(packet, own):
                 raise self.damaged(last)
-            previous = packet
             # A recording may begin between keyframes, and nothing before the first one can be shown.
-            if packet.stream.index != stream.index or not (count or packet.is_keyframe):
+            if not own or not (count or packet.is_keyframe):
                 yield None, packet
                 continue
             mark = packet.pts if not self.in_order else packet.dts if container.format.name == "avi" else count * step
-            if mark is None or packet.is_corrupt:
+            if mark is None:
                 raise self.damaged(last)
+            if count and packet.is_keyframe and mark < last:
+                raise InputError(
+                    f"{self.name}: its clock goes back after {self.seconds(last):.1f} s, as when recordings are "
+                    "joined end to end. `ffmpeg -i FILE -c copy out.mp4` mends that."
+                )
             count, last = count + 1, mark
             yield mark, packet
 
@@ -74,19 +80,39 @@ class Timeline:
         return iter(container.demux())
 
 
-def _skips_data(container: Any, previous: Any, packet: Any) -> bool:
-    """Matroska's demuxer steps over damage in silence. It shows as bytes and time that no packet accounts for."""
-    if (
-        previous is None
-        or not container.format.name.startswith("matroska")
-        or None in (previous.pts, packet.pts, previous.pos, packet.pos)
-    ):
-        return False
-    lost_seconds = packet.pts * packet.time_base - previous.pts * previous.time_base
-    # The slack is for a cluster's header, laced audio, and side data such as an alpha plane.
-    slack = (
-        64
-        + sum(data.data_size for data in previous.iter_sidedata())
-        + (0 if previous.stream.type == "video" else 8 * previous.size)
-    )
-    return bool(lost_seconds > 0.25 and packet.pos - previous.pos - previous.size > slack)
+class _Gaps:
+    """Demuxers step over damage without an error. It shows as lost time together with a second sign.
+
+    Neither is enough alone: a variable rate loses time too, and joined MPEG-TS segments are flagged at every seam.
+    """
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.latest = math.inf  # the furthest time reached, in seconds
+        self.start, self.end = -1, math.inf  # the bytes of the last block
+        self.flagged = 0
+
+    def before(self, packet: Any, is_video: bool) -> bool:
+        if self.kind == "mpegts":
+            return is_video and self._after_flag(packet)
+        return self._after_skip(packet) if self.kind.startswith("matroska") else is_video and packet.is_corrupt
+
+    def _after_flag(self, packet: Any) -> bool:
+        if packet.dts is None:
+            return False
+        now, length = (float(ticks * packet.time_base) for ticks in (packet.dts, packet.duration or 0))
+        # The flag may come a packet or two before the frames that are missing.
+        self.flagged = 4 if packet.is_corrupt else max(0, self.flagged - 1)
+        lost, self.latest = now - self.latest > 1.5 * (length or 0.1), now
+        return lost and self.flagged > 0
+
+    def _after_skip(self, packet: Any) -> bool:
+        if packet.pts is None or packet.pos is None:
+            return False
+        now = float(packet.pts * packet.time_base)
+        lost = now - self.latest > 0.25 and packet.pos - self.end > 64  # a cluster's header fits in that
+        if packet.pos != self.start:  # laced audio has several packets in one block
+            self.start = self.end = packet.pos
+        self.end += packet.size + 4 + sum(data.data_size for data in packet.iter_sidedata())
+        self.latest = now if self.latest == math.inf else max(self.latest, now)
+        return bool(lost)

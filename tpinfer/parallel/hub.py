@@ -62,11 +62,14 @@ def fetch_settings(name: str, revision: str | None, with_code: bool) -> ModelFil
     return files
 
 
-def fetch_weights(files: ModelFiles, bars: bool) -> None:
+def fetch_weights(files: ModelFiles) -> None:
     if files.commit and not files.has_weights():
         log.note(f"Downloading the weights of {files.name}")
         _download(
-            files.name, files.commit, [str(path.relative_to(files.folder)) for path in files.weight_files()], bars
+            files.name,
+            files.commit,
+            [str(path.relative_to(files.folder)) for path in files.weight_files()],
+            log.shows_bars(),
         )
     for path in files.weight_files():
         if not path.exists():
