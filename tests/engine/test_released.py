@@ -20,11 +20,12 @@ def test_smolvlm_on_two_ranks_equals_stock_on_a_video(released, clip):
 
 def test_smolvlm_on_two_ranks_equals_stock_on_a_tiled_picture(released, pictures, tmp_path):
     for file in released(SMOLVLM).iterdir():
-        (tmp_path / file.name).symlink_to(file) if "preprocessor" not in file.name else (
-            tmp_path / file.name
-        ).write_text(file.read_text().replace("2048", "700"))
+        if "preprocessor" in file.name:
+            (tmp_path / file.name).write_text(file.read_text().replace("2048", "700"))
+        else:
+            (tmp_path / file.name).symlink_to(file)
     result = run(2, pictures[0], "--model", tmp_path, "--prompt", "What is it?", *EXACT).json
-    assert result["prompt_tokens"] // 64 == 3  # two tiles and the whole
+    assert result["prompt_tokens"] // 64 == 5  # four tiles and the whole
     oracle.assert_same(result, oracle.answer(tmp_path, oracle.ask("What is it?", pictures[0]), result))
 
 

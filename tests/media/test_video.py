@@ -120,8 +120,10 @@ def test_non_square_pixels_are_stretched_before_turning(tmp_path):
     assert next(clip.read(clip.samples)).size == (clip.width, clip.height) == (64, 144)
 
 
-@pytest.mark.parametrize(("transfer", "coded"), [(16, (136, 83, 56)), (18, (167, 70, 36))], ids=["PQ", "HLG"])
+@pytest.mark.parametrize(("transfer", "coded"), [(16, (136, 83, 56)), (18, (167, 60, 29))], ids=["PQ", "HLG"])
 def test_hdr_red_comes_out_red_and_not_the_brown_that_is_coded(transfer, coded, tmp_path):
+    """`coded` is BT.709 red at reference white, moved to BT.2020 primaries and put through the transfer function."""
+
     def setup(stream):
         context = stream.codec_context
         context.color_trc, context.color_primaries, context.colorspace = transfer, 9, 9

@@ -71,7 +71,9 @@ class Session:
         fetches = group.rank > 0 and group.place.local_rank == 0
         own = group.together(lambda: hub.fetch_settings(name, files.commit, with_code) if fetches else files)
         copies = group.gather((group.host, own) if group.place.local_rank == 0 else None)
-        return next((found[1] for found in copies if found and found[0] == group.host), files)
+        # Nodes can share a host name, as containers do. A rank's own node is the nearest one before it.
+        earlier = reversed(copies[: group.rank + 1])
+        return next((found[1] for found in earlier if found and found[0] == group.host), files)
 
     def prepare_for_engine(self) -> None:
         """Check that the step loop can run this model, and load its processor."""

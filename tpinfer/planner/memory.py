@@ -1,4 +1,4 @@
-"""Each rank's peak memory. Weights and the cache are exact; benchmarks/plan_accuracy.py checks the estimates."""
+"""Each rank's peak memory. Weights and the cache are exact; benchmarks/memory.py checks the estimates."""
 
 import functools
 from collections.abc import Sequence
