@@ -27,9 +27,28 @@ typedef struct {
 #endif
 typedef float wide __attribute__((vector_size(4 * LANES), may_alias));
 
+// sum + w x. With TWO_BF16 one instruction does twice the work, and nothing needs widening.
+#if defined(__AVX512BF16__) && defined(__AVX512VL__)
+#define HAS_TWO_BF16 1
+INLINE vec add_product(int format, vec sum, vec w, vec x) {
+    if (format != TWO_BF16) return sum + w * x;
+    return (vec)_mm256_dpbf16_ps((__m256)sum, (__m256bh)w, (__m256bh)x);
+}
+INLINE wide add_wide_product(int two, wide sum, float w, wide x) {
+    if (!two) return sum + w * x;
+    return (wide)_mm512_dpbf16_ps((__m512)sum, (__m512bh)_mm512_set1_ps(w), (__m512bh)x);
+}
+INLINE vec two_by_two(vec low, vec high) { return (vec)_mm256_cvtne2ps_pbh((__m256)high, (__m256)low); }
+#else
+#define HAS_TWO_BF16 0
+#define add_product(format, sum, w, x) ((sum) + (w) * (x))
+#define add_wide_product(two, sum, w, x) ((sum) + (w) * (x))
+#define two_by_two(low, high) (low)
+#endif
+
 enum {
     AHEAD = 4096,       // the least distance of a prefetch, in bytes
-    FEW = 12,           // up to this many tokens, W is streamed; above it, widened once and multiplied in panels
+    FEW = 12 + 4 * HAS_TWO_BF16,  // up to this many tokens, W is streamed; above it, multiplied in panels
     BLOCK = 48,         // rows of W in one thread's task
     SPAN = 2 * LANES,   // tokens in a panel
     DEPTH = 256,        // columns of a panel that stay in L1
@@ -40,6 +59,8 @@ INLINE long padded(long n) { return (n + 7) / 8 * 8; }
 INLINE char *row_of(const Rows *r, long t) {
     return r->data + byte_count(r->format, (r->pairs ? r->pairs[t] / r->fan : t) * r->width);
 }
+
+INLINE int in_twos(const Matrix *w) { return HAS_TWO_BF16 && w->format == TWO_BF16; }
 
 static Matrix expert_of(Matrix w, long expert) {
     w.data += expert * byte_count(w.format, w.rows * w.columns);
@@ -60,7 +81,7 @@ static void emit(const Rows *out, long t, long first, const float *values, long 
 INLINE void dot_step(int format, int M, const char *data, long K, const float *x, long k, vec (*sums)[3]) {
     UNROLL for (int r = 0; r < 4; r++) {
         vec v = load8(format, data + r * byte_count(format, K), k);
-        UNROLL for (int m = 0; m < M; m++) sums[r][m] += v * load8(F32, x, m * K + k);
+        UNROLL for (int m = 0; m < M; m++) sums[r][m] = add_product(format, sums[r][m], v, load8(F32, x, m * K + k));
     }
 }
 
@@ -83,7 +104,7 @@ INLINE void dot_tile(int format, int M, const Matrix *w, long row, const float *
             }
         for (; k < stop; k += 8, ahead += byte_count(format, 32)) {
             __builtin_prefetch(ahead);
-            if (format == F32) __builtin_prefetch(ahead + 64);
+            if (format <= F32) __builtin_prefetch(ahead + 64);
             dot_step(format, M, data, K, x, k, part);
         }
         UNROLL for (int r = 0; r < 4; r++) UNROLL for (int m = 0; m < M; m++)
@@ -111,46 +132,52 @@ INLINE void widen_block(int format, const Matrix *w, long first, long n, float *
             float scale = format >= FP8 ? w->scales[(first + r) / w->row_block * w->groups + group] : 1;
             for (; k < stop; k += 8) {
                 __builtin_prefetch(row + byte_count(format, k) + 2048);
-                store8(F32, to, r * step + k, load_some(format, row, k, K - k) * (scale * load_gain(format)));
+                vec v = load_some(format, row, k, K - k);
+                if (format >= FP8) v *= scale * load_gain(format);
+                store8(F32, to, r * step + k, v);
             }
         }
     }
     memset(to + n * step, 0, (5 - (n + 5) % 6) * step * sizeof(float));  // up to a whole tile
 }
 
-#define FOR_FORMAT(function, format, ...)                \
-    switch (format) {                                    \
-        case F32: function(F32, __VA_ARGS__); break;     \
-        case BF16: function(BF16, __VA_ARGS__); break;   \
-        case F16: function(F16, __VA_ARGS__); break;     \
-        case FP8: function(FP8, __VA_ARGS__); break;     \
-        default: function(INT4, __VA_ARGS__);            \
+#define FOR_FORMAT(function, format, ...)                                    \
+    switch (format) {                                                        \
+        case TWO_BF16: if (HAS_TWO_BF16) function(TWO_BF16, __VA_ARGS__); break; \
+        case F32: function(F32, __VA_ARGS__); break;                         \
+        case BF16: function(BF16, __VA_ARGS__); break;                       \
+        case F16: function(F16, __VA_ARGS__); break;                         \
+        case FP8: function(FP8, __VA_ARGS__); break;                         \
+        default: function(INT4, __VA_ARGS__);                                \
     }
 
 // Six widened rows against V vectors of tokens: twelve accumulators, which fill the registers of AVX2.
-INLINE void panel_tile(int V, const float *w, long step, const wide *x, long depth, wide (*sums)[2]) {
+INLINE void panel_tile(int two, int V, const float *w, long step, const wide *x, long depth, wide (*sums)[2]) {
     wide own[6][2];
     UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++) own[r][v] = sums[r][v];
     _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++)
-        UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++) own[r][v] += w[r * step + k] * x[2 * k + v];
+        UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++)
+            own[r][v] = add_wide_product(two, own[r][v], w[r * step + k], x[2 * k + v]);
     UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = own[r][v];
 }
 
 static void panel_block(const Matrix *w, long first, long n, const float *x, long tokens, const Rows *out, long t0) {
     const long K = w->columns, step = padded(K) + 16;  // off a power of two, so that rows fall in different cache sets
-    float *rows = arena(PANEL, BLOCK * step * sizeof(float)), line[BLOCK] = {0};
+    float *rows = arena(PANEL, BLOCK * step * sizeof(float)), lines[8][BLOCK];
     FOR_FORMAT(widen_block, w->format, w, first, n, rows, step)
     for (long t = 0; t < tokens; t += SPAN) {
         wide sums[BLOCK][2] = {0};
         for (long k = 0; k < K; k += DEPTH) {
-            const wide *panel = (const wide *)(x + t * K + k * SPAN);
+            const wide *panel = (const wide *)(x + t * padded(K) + k * SPAN);
+#define TILE(two, V) panel_tile(two, V, rows + r * step + k, step, panel, MIN(DEPTH, K - k), sums + r)
             for (long r = 0; r < n; r += 6)
-                if (tokens - t > LANES) panel_tile(2, rows + r * step + k, step, panel, MIN(DEPTH, K - k), sums + r);
-                else panel_tile(1, rows + r * step + k, step, panel, MIN(DEPTH, K - k), sums + r);
+                if (in_twos(w)) tokens - t > LANES ? TILE(1, 2) : TILE(1, 1);
+                else tokens - t > LANES ? TILE(0, 2) : TILE(0, 1);
         }
         for (long i = 0; i < MIN(SPAN, tokens - t); i++) {
-            for (long r = 0; r < n; r++) line[r] = ((float *)sums[r])[i];
-            emit(out, t0 + t + i, first, line, n);
+            if (i % 8 == 0)
+                for (long r = 0; r < n; r += 8) transpose8((float *)sums[r] + i, SPAN, lines[0] + r, BLOCK);
+            emit(out, t0 + t + i, first, lines[i % 8], n);
         }
     }
 }
@@ -162,10 +189,21 @@ INLINE vec input8(const Rows *in, const char *row, long k, long K, int gated) {
     return v;
 }
 
+// The inputs that meet eight elements of a row of W.
+INLINE vec operand8(const Matrix *w, const Rows *in, const char *row, long k, int gated) {
+    const long K = w->columns;
+    if (!in_twos(w)) return input8(in, row, k, K, gated);
+    vec low = input8(in, row, 2 * k, 2 * K, gated), high = {0};
+    if (k + 4 < K) high = input8(in, row, 2 * k + 8, 2 * K, gated);
+    return two_by_two(low, high);
+}
+
 INLINE long packed_size(long tokens, long K) { return (MIN(tokens, SLAB) + SPAN) * padded(K) * sizeof(float); }
 
 // Called by every thread of a team, with shared room of packed_size in x.
-static void multiply(const Matrix *w, const Rows *in, int gated, long count, const Rows *out, float *x) {
+static void multiply(Matrix stored, const Rows *in, int gated, long count, const Rows *out, float *x) {
+    if (HAS_TWO_BF16 && stored.format == BF16 && stored.columns % 2 == 0) stored.format = TWO_BF16, stored.columns /= 2;
+    const Matrix *w = &stored;
     const long K = w->columns;
     for (long t0 = 0; t0 < count; t0 += SLAB) {
         const long tokens = MIN(SLAB, count - t0);
@@ -174,7 +212,7 @@ static void multiply(const Matrix *w, const Rows *in, int gated, long count, con
             float *own = arena(PANEL, tokens * K * sizeof(float)), results[FEW * BLOCK];
             for (long t = 0; t < tokens; t++) {
                 const char *row = row_of(in, t0 + t);
-                for (long k = 0; k < K; k += 8) store8(F32, own, t * K + k, input8(in, row, k, K, gated));
+                for (long k = 0; k < K; k += 8) store8(F32, own, t * K + k, operand8(w, in, row, k, gated));
             }
             long quads = (w->rows + 3) / 4, me = omp_get_thread_num(), team = omp_get_num_threads();
             long stop = MIN(w->rows, quads * (me + 1) / team * 4);
@@ -189,14 +227,13 @@ static void multiply(const Matrix *w, const Rows *in, int gated, long count, con
             continue;
         }
 #pragma omp for
-        for (long t = 0; t < tokens; t += SPAN) {  // a panel is [K, SPAN]
-            const char *rows[SPAN];
-            for (long i = 0; i < SPAN; i++) rows[i] = row_of(in, t0 + MIN(t + i, tokens - 1));
+        for (long t = 0; t < (tokens + LANES - 1) / LANES * LANES; t += 8) {  // a panel is [padded(K), SPAN]
+            float *panel = x + t / SPAN * SPAN * padded(K) + t % SPAN, tile[8 * 8];
+            const char *rows[8];
+            for (long i = 0; i < 8; i++) rows[i] = row_of(in, t0 + MIN(t + i, tokens - 1));
             for (long k = 0; k < K; k += 8) {
-                vec tile[SPAN];
-                for (long i = 0; i < SPAN; i++) tile[i] = input8(in, rows[i], k, K, gated);
-                for (long j = 0; j < MIN(8, K - k); j++)
-                    for (long i = 0; i < SPAN; i++) x[t * K + (k + j) * SPAN + i] = tile[i][j];
+                for (long i = 0; i < 8; i++) store8(F32, tile, 8 * i, operand8(w, in, rows[i], k, gated));
+                transpose8(tile, 8, panel + k * SPAN, SPAN);
             }
         }
 #pragma omp for schedule(dynamic)
@@ -209,7 +246,7 @@ void linear(const Matrix *w, const float *bias, long format, char *x, long token
     Rows in = {x, format, w->columns}, out = {y, format, w->rows, .bias = bias};
     float *room = arena(INPUT, packed_size(tokens, w->columns));
 #pragma omp parallel num_threads(threads)
-    multiply(w, &in, 0, tokens, &out, room);
+    multiply(*w, &in, 0, tokens, &out, room);
 }
 
 void experts(const Matrix *gate_up, const Matrix *down, long count, long format, char *x, long tokens, long fan,
@@ -231,10 +268,9 @@ void experts(const Matrix *gate_up, const Matrix *down, long count, long format,
     for (long e = 0; e < count; e++)
         for (long first = starts[e]; first < starts[e + 1]; first += SLAB) {
             long n = MIN(SLAB, starts[e + 1] - first);
-            Matrix up = expert_of(*gate_up, e), back = expert_of(*down, e);
             Rows in = {x, format, size, pairs + first, fan}, out = {(char *)sums, F32, size, pairs + first, fan, gains};
-            multiply(&up, &in, 0, n, &hidden, room);
-            multiply(&back, &hidden, 1, n, &out, room);
+            multiply(expert_of(*gate_up, e), &in, 0, n, &hidden, room);
+            multiply(expert_of(*down, e), &hidden, 1, n, &out, room);
         }
     narrow(format, sums, y, tokens * size);
 }

@@ -14,7 +14,8 @@
 #define UNROLL _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-enum { F32, BF16, F16, FP8, INT4 };  // as FORMATS in cpu.py
+// As FORMATS in native.py. TWO_BF16 takes two neighbours as one 32-bit element, for processors that multiply them so.
+enum { TWO_BF16 = -1, F32, BF16, F16, FP8, INT4 };
 
 typedef float vec __attribute__((vector_size(32), aligned(1), may_alias));
 typedef int32_t ivec __attribute__((vector_size(32), aligned(1), may_alias));
@@ -31,7 +32,7 @@ INLINE float total(vec v) {
 }
 
 INLINE long byte_count(int format, long elements) {
-    return format == F32 ? 4 * elements : format == FP8 ? elements : format == INT4 ? elements >> 1 : 2 * elements;
+    return format <= F32 ? 4 * elements : format == FP8 ? elements : format == INT4 ? elements >> 1 : 2 * elements;
 }
 
 // load8 leaves packed values off by a power of two, which costs nothing to fold into their scale.
@@ -49,7 +50,7 @@ INLINE vec from_f16(halves h) {
 
 INLINE vec load8(int format, const void *base, long i) {
     const char *p = (const char *)base + byte_count(format, i);
-    if (format == F32) return *(const vec *)p;
+    if (format <= F32) return *(const vec *)p;
     if (format == F16) return from_f16(*(const halves *)p);
     if (format == INT4) {
         uint32_t word;
@@ -109,6 +110,26 @@ INLINE vec load_some(int format, const void *base, long i, long n) {
 INLINE void store_some(int format, void *base, long i, long n, vec v) {
     if (n < 8) store_tail(format, base, i, n, v);
     else store8(format, base, i, v);
+}
+
+// An 8 by 8 block of floats, turned. The pitches count floats.
+INLINE void transpose8(const float *from, long from_pitch, float *to, long to_pitch) {
+#ifdef X86
+    UNROLL for (int c = 0; c < 8; c += 4) {
+        __m256 v[4];  // four columns of rows r and r + 4
+        UNROLL for (int r = 0; r < 4; r++)
+            v[r] = _mm256_set_m128(_mm_loadu_ps(from + (r + 4) * from_pitch + c), _mm_loadu_ps(from + r * from_pitch + c));
+        __m256 upper[] = {_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpackhi_ps(v[0], v[1])};
+        __m256 lower[] = {_mm256_unpacklo_ps(v[2], v[3]), _mm256_unpackhi_ps(v[2], v[3])};
+        UNROLL for (int h = 0; h < 2; h++) {
+            _mm256_storeu_ps(to + (c + 2 * h) * to_pitch, _mm256_shuffle_ps(upper[h], lower[h], 0x44));
+            _mm256_storeu_ps(to + (c + 2 * h + 1) * to_pitch, _mm256_shuffle_ps(upper[h], lower[h], 0xee));
+        }
+    }
+#else
+    for (int r = 0; r < 8; r++)
+        for (int c = 0; c < 8; c++) to[c * to_pitch + r] = from[r * from_pitch + c];
+#endif
 }
 
 // Activations are never packed. Saying so spares the compiler those cases, and the first run a few seconds.
