@@ -200,7 +200,8 @@ INLINE vec operand8(const Matrix *w, const Rows *in, const char *row, long k, in
 
 INLINE long packed_size(long tokens, long K) { return (MIN(tokens, SLAB) + SPAN) * padded(K) * sizeof(float); }
 
-// Called by every thread of a team, with shared room of packed_size in x.
+// Called by every thread of a team, with shared room of packed_size in x. It may return before the others are done,
+// yet calls can follow each other into one output: a thread always streams the same rows, and panels wait for all.
 static void multiply(Matrix stored, const Rows *in, int gated, long count, const Rows *out, float *x) {
     if (HAS_TWO_BF16 && stored.format == BF16 && stored.columns % 2 == 0) stored.format = TWO_BF16, stored.columns /= 2;
     const Matrix *w = &stored;
@@ -223,7 +224,6 @@ static void multiply(Matrix stored, const Rows *in, int gated, long count, const
                 FOR_FORMAT(dot_block, w->format, w, first - again, n + again, own, tokens, results)
                 for (long t = 0; t < tokens; t++) emit(out, t0 + t, first, results + t * BLOCK + again, n);
             }
-#pragma omp barrier
             continue;
         }
 #pragma omp for
@@ -263,14 +263,23 @@ void experts(const Matrix *gate_up, const Matrix *down, long count, long format,
 
     float *room = arena(INPUT, packed_size(all, size > down->columns ? size : down->columns));
     float *sums = memset(arena(SUMS, tokens * size * sizeof(float)), 0, tokens * size * sizeof(float));
-    Rows hidden = {arena(HIDDEN, SLAB * gate_up->rows * sizeof(float)), F32, gate_up->rows};
+    float *between = arena(HIDDEN, SLAB * gate_up->rows * sizeof(float));
 #pragma omp parallel num_threads(threads)
-    for (long e = 0; e < count; e++)
-        for (long first = starts[e]; first < starts[e + 1]; first += SLAB) {
-            long n = MIN(SLAB, starts[e + 1] - first);
-            Rows in = {x, format, size, pairs + first, fan}, out = {(char *)sums, F32, size, pairs + first, fan, gains};
-            multiply(expert_of(*gate_up, e), &in, 0, n, &hidden, room);
-            multiply(expert_of(*down, e), &hidden, 1, n, &out, room);
+    for (long first = 0, stop; first < all; first = stop) {
+        // As many whole experts as a slab holds share two barriers, so a decode step hardly waits.
+        stop = MIN(all, first + SLAB);
+        if (stop < all && starts[ids[pairs[stop]]] > first) stop = starts[ids[pairs[stop]]];
+        for (int back = 0; back < 2; back++) {
+            for (long at = first, n; at < stop; at += n) {
+                long e = ids[pairs[at]];
+                n = MIN(starts[e + 1], stop) - at;
+                Rows hidden = {(char *)(between + (at - first) * gate_up->rows), F32, gate_up->rows};
+                Rows in = {x, format, size, pairs + at, fan}, out = {(char *)sums, F32, size, pairs + at, fan, gains};
+                if (back) multiply(expert_of(*down, e), &hidden, 1, n, &out, room);
+                else multiply(expert_of(*gate_up, e), &in, 0, n, &hidden, room);
+            }
+#pragma omp barrier
         }
+    }
     narrow(format, sums, y, tokens * size);
 }

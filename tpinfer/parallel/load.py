@@ -65,7 +65,9 @@ def _allocate(holdings: list[Holding], device: torch.device) -> Iterator[Tensor]
             region.madvise(mmap.MADV_HUGEPAGE)
     for holding, count, offset in zip(holdings, counts, offsets):
         if region and count:
-            yield torch.frombuffer(region, dtype=holding.dtype, count=count, offset=offset).view(holding.shape)
+            # Zeroed whole, so that each thread faults in pages of its own. In small copies they wait on the same one.
+            values = torch.frombuffer(region, dtype=holding.dtype, count=count, offset=offset)
+            yield (values.zero_() if torch.get_num_threads() > 1 else values).view(holding.shape)
         else:
             yield torch.empty(holding.shape, dtype=holding.dtype, device=device)
 
