@@ -24,6 +24,7 @@ class Clock:
 def stock(work):
     import torch
     import transformers as tf
+    from transformers.video_utils import load_video
 
     auto_class = tf.AutoModelForImageTextToText if work.get("video") else tf.AutoModelForCausalLM
     settings = {"experts_implementation": work["experts"]} if work.get("experts") else {}
@@ -32,6 +33,10 @@ def stock(work):
     loaded, clock = time.time(), Clock()
     chat = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     if work.get("video"):
+        # Transformers reads a path with torchcodec alone, which needs FFmpeg's shared libraries.
+        processor.video_processor.fetch_videos = lambda paths, sample_indices_fn: list(
+            zip(*(load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn) for path in paths))
+        )
         content = [{"type": "video", "path": work["video"]}, {"type": "text", "text": work["prompts"][0]}]
         inputs = processor.apply_chat_template([{"role": "user", "content": content}], **chat)
     else:

@@ -34,7 +34,14 @@ def weight(shape, form, dtype, device):
 
 def check_linear(kernels, dtype, form, device="cpu", token_counts=(1, 2, 3, 5, 12, 13, 25, 41, 270)):
     torch.manual_seed(0)
-    for rows, columns in [(53, 72 if form == "int4" else 77), (103, 304), (9, 40 if form == "int4" else 42), (2, 16), (0, 16), (8, 0)]:
+    for rows, columns in [
+        (53, 72 if form == "int4" else 77),
+        (103, 304),
+        (9, 40 if form == "int4" else 42),
+        (2, 16),
+        (0, 16),
+        (8, 0),
+    ]:
         w, bias = weight((rows, columns), form, dtype, device), torch.randn(rows).to(device, dtype)
         for tokens in token_counts:
             x = torch.randn(1, columns, tokens).to(device, dtype).mT  # not contiguous

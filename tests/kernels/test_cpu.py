@@ -11,13 +11,16 @@ from tpinfer.kernels.cpu import CpuKernels
 from tpinfer.kernels.weights import Packing
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-#: The second has no x86 intrinsics and panels as wide as AVX-512's, so that this machine runs other machines' code.
-TARGETS = [("-march=native",), ("-DLANES=16", *["-march=x86-64"] * (platform.machine() == "x86_64"))]
+#: So that this machine runs other machines' code. "portable" has no intrinsics, and panels as wide as AVX-512's.
+TARGETS = {
+    "native": ("-march=native",),
+    "portable": ("-DLANES=16", *["-march=x86-64"] * (platform.machine() == "x86_64")),
+} | ({"avx2": ("-march=haswell",)} if torch.backends.cpu.get_cpu_capability() == "AVX512" else {})
 
 
-@pytest.fixture(scope="module", params=TARGETS, ids=["native", "portable"])
+@pytest.fixture(scope="module", params=TARGETS)
 def kernels(request):
-    return CpuKernels(native.library(request.param))
+    return CpuKernels(native.library(TARGETS[request.param]))
 
 
 @pytest.mark.parametrize("form", [None, "fp8", "int4"])

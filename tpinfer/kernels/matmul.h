@@ -47,12 +47,12 @@ INLINE vec two_by_two(vec low, vec high) { return (vec)_mm256_cvtne2ps_pbh((__m2
 #endif
 
 enum {
-    AHEAD = 4096,       // the least distance of a prefetch, in bytes
+    AHEAD = 4096,                 // the least distance of a prefetch, in bytes
     FEW = 12 + 4 * HAS_TWO_BF16,  // up to this many tokens, W is streamed; above it, multiplied in panels
-    BLOCK = 48,         // rows of W in one thread's task
-    SPAN = 2 * LANES,   // tokens in a panel
-    DEPTH = 256,        // columns of a panel that stay in L1
-    SLAB = 256,         // tokens packed at once, which bounds the working memory
+    BLOCK = 48,                   // rows of W in one thread's task
+    SPAN = 2 * LANES,             // tokens in a panel
+    DEPTH = 256,                  // columns of a panel that stay in L1
+    SLAB = 256,                   // tokens packed at once, which bounds the working memory
 };
 
 INLINE long padded(long n) { return (n + 7) / 8 * 8; }
