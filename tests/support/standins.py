@@ -6,6 +6,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.initialization import no_init_weights
 
 SPECIAL = [
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"),
@@ -279,7 +280,7 @@ def randomise(parameters, seed=0):
 
 
 def write(folder, config, processor, dtype=torch.float32, seed=0):
-    with tf.initialization.no_init_weights():
+    with no_init_weights():
         model = auto_class(config).from_config(config, dtype=dtype)
     model.tie_weights()
     randomise(model.named_parameters(), seed)
