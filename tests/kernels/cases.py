@@ -81,6 +81,27 @@ def check_decode_attention(kernels, dtype, device="cpu"):
         assert torch.equal(cache.float(), twin_cache)
 
 
+def check_chunk_attention(kernels, dtype):
+    torch.manual_seed(0)
+    for heads, kv_heads, dim, tokens, context in [
+        (1, 1, 4, 1, 1),
+        (3, 3, 21, 19, 19),
+        (2, 1, 72, 1, 97),
+        (4, 2, 64, 263, 410),
+    ]:
+        q = torch.randn(tokens, heads, dim).to(dtype).transpose(0, 1)
+        k, v = (
+            torch.randn(kv_heads, context + 9, dim).to(dtype)[:, 9:],
+            torch.randn(kv_heads, dim, context).to(dtype).mT,
+        )
+        exact = q.float(), k.float(), v.float().contiguous()
+        for how in (Attending(0.2), Attending(3.0), Attending(0.2, window=11)):
+            close(kernels.attend(q, k, v, how), TWINS.attend(*exact, how), dtype)
+        close(kernels.attend_to_all(q, k, v, 0.3), TWINS.attend_to_all(*exact, 0.3), dtype)
+        k[0, 0, 0] = torch.nan
+        assert kernels.attend(q, k, v, Attending(0.2))[:, 0].isnan().all()
+
+
 def check_norm_and_rope(kernels, dtype, device="cpu"):
     torch.manual_seed(0)
     for tokens, offset in [(1, 0.0), (700, 1.0)]:

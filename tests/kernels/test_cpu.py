@@ -33,6 +33,7 @@ def test_products_match_their_twins(kernels, dtype, form):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_norm_and_rotation_match_their_twins(kernels, dtype):
     cases.check_decode_attention(kernels, dtype)
+    cases.check_chunk_attention(kernels, dtype)
     cases.check_norm_and_rope(kernels, dtype)
 
 

@@ -67,19 +67,25 @@ def _window(local_size: int | None = None, **_: Any) -> int | None:
     return local_size
 
 
-def _widened_attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **settings: Any
+def _tower_attention(
+    kernels: Kernels, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **settings: Any
 ) -> tuple[Tensor, None]:
-    mask = (
-        attention_mask.float() if attention_mask is not None and attention_mask.is_floating_point() else attention_mask
-    )
-    return sdpa_attention_forward(module, q.float(), k.float(), v.float(), mask, **settings)[0].to(q.dtype), None
+    """On CPU. Padded tiles are masked, and go to torch."""
+    mask, causal = attention_mask, settings.get("is_causal")
+    if causal is None:
+        causal = getattr(module, "is_causal", True)
+    if mask is None and not causal and settings.get("position_bias") is None and q.shape[-1] == v.shape[-1]:
+        scale = settings.get("scaling") or q.shape[-1] ** -0.5
+        return torch.stack([kernels.attend_to_all(*tile, scale) for tile in zip(q, k, v)]), None
+    dtype = q.dtype if cpu_multiplies(q.dtype) else torch.float32
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(dtype)
+    return sdpa_attention_forward(module, q.to(dtype), k.to(dtype), v.to(dtype), mask, **settings)[0].to(q.dtype), None
 
 
 AttentionInterface.register("tpinfer", _attention)
 AttentionMaskInterface.register("tpinfer", _window)
-AttentionInterface.register("tpinfer_widened", _widened_attention)
-AttentionMaskInterface.register("tpinfer_widened", sdpa_mask)
+AttentionMaskInterface.register("tpinfer_tower", sdpa_mask)
 
 
 def use_cache(model: Any, shares: Sequence[Share], cache: Cache) -> None:
@@ -108,12 +114,9 @@ def use_step_kernels(model: Any, kernels: Kernels) -> None:
         elif getattr(module, "rope_type", None) in ("dynamic", "longrope"):
             module.rope_type = "default"  # within the context limit they never change, and checking reads the device
     vision = getattr(model.config, "vision_config", None)
-    if (
-        model.device.type == "cpu"
-        and not cpu_multiplies(model.dtype)
-        and getattr(vision, "_attn_implementation", None) == "sdpa"
-    ):
-        internals.set_attention(vision, "tpinfer_widened")
+    if model.device.type == "cpu" and getattr(vision, "_attn_implementation", None) == "sdpa":
+        AttentionInterface.register("tpinfer_tower", functools.partial(_tower_attention, kernels))
+        internals.set_attention(vision, "tpinfer_tower")
 
 
 def _norm_offset(module: nn.Module, eps: float) -> float | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tpinfer.kernels import Kernels
-from tpinfer.kernels.attention import Attending, attend
+from tpinfer.kernels.attention import Attending
 from tpinfer.parallel.partition import Share
 
 
@@ -80,7 +80,7 @@ class Cache:
         first, start = self.chunk
         stop = start + q.shape[2]
         keys[:, start:stop], values[:, start:stop] = k[0], v[0]
-        return attend(q[0], keys[:, first:stop], values[:, first:stop], how)[None]
+        return self.kernels.attend(q[0], keys[:, first:stop], values[:, first:stop], how)[None]
 
     # What Transformers calls. Positions are always passed in and no mask is built, so lengths do not matter.
 

@@ -13,6 +13,8 @@ from tpinfer.kernels.weights import Weight
 
 #: From this many tokens up, a product is bound by arithmetic rather than by reading the weights.
 MANY_TOKENS = 32
+#: From this many up, torch's AVX-512 products are ahead of ours.
+LONG_CHUNK = 256
 
 
 class _Matrix(ctypes.Structure):
@@ -35,6 +37,22 @@ class _Matrix(ctypes.Structure):
         self.format = FORMATS[weight.packing.format if weight.packing else weight.data.dtype]
 
 
+class _Heads(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        *((name, ctypes.c_long) for name in ("heads", "tokens", "head_step", "token_step")),
+    )
+
+    def __init__(self, x: Tensor) -> None:
+        self.keep = x = x if x.stride(2) == 1 else x.contiguous()
+        super().__init__(x.data_ptr(), *x.shape[:2], *x.stride()[:2])
+
+
+def _has_tile_unit(dtype: torch.dtype) -> bool:
+    """AMX, which only torch uses, is far ahead of vectors at arithmetic."""
+    return dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+
+
 class CpuKernels(Kernels):
     name = "native"
     static = True
@@ -48,6 +66,7 @@ class CpuKernels(Kernels):
         shift = None if bias is None else bias.float()
         # torch's libraries win only where they have wider or half-precision instructions to use.
         torch_wins = torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu_multiplies(weight.data.dtype)
+        enough = MANY_TOKENS if _has_tile_unit(weight.data.dtype) else LONG_CHUNK
 
         def run(x: Tensor) -> Tensor:
             *lead, width = x.shape
@@ -55,7 +74,7 @@ class CpuKernels(Kernels):
                 raise ValueError(f"A layer that takes {columns} features was given {width}.")
             y = x.new_empty((*lead, rows))
             tokens = y.numel() // rows if rows else 0
-            if torch_wins and tokens >= MANY_TOKENS:
+            if torch_wins and tokens >= enough:
                 return F.linear(x, weight.data, bias)
             x = x.contiguous()
             call(
@@ -77,7 +96,7 @@ class CpuKernels(Kernels):
             self.static = False
             return twin
         matrices, kernel, count = (_Matrix(gate_up), _Matrix(down)), self.library.experts, len(down.data)
-        tile_unit = down.data.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+        tile_unit = _has_tile_unit(down.data.dtype)
 
         def run(x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
             if tile_unit and ids.numel() >= MANY_TOKENS * count:
@@ -122,6 +141,22 @@ class CpuKernels(Kernels):
             cos.data_ptr(), sin.data_ptr(), cos.shape[-1] // 2,
         )  # fmt: skip
         return q, k
+
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, how: Attending) -> Tensor:
+        if how.softcap or 0 < how.window < keys.shape[1] or _has_tile_unit(q.dtype):
+            return super().attend(q, keys, values, how)
+        return self._attend(q, keys, values, how.scale, seen=keys.shape[1] - q.shape[1] + 1)
+
+    def attend_to_all(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if _has_tile_unit(q.dtype):
+            return super().attend_to_all(q, keys, values, scale)
+        return self._attend(q, keys, values, scale, seen=keys.shape[1])
+
+    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, seen: int) -> Tensor:
+        heads, tokens, dim = q.shape
+        out, operands = q.new_empty((tokens, heads, dim)), (ctypes.byref(_Heads(x)) for x in (q, keys, values))
+        call(self.library.attend, FORMATS[q.dtype], *operands, dim, scale, seen, out.data_ptr())
+        return out
 
     def decode_attention(
         self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, how: Attending

@@ -48,7 +48,7 @@ INLINE vec two_by_two(vec low, vec high) { return (vec)_mm256_cvtne2ps_pbh((__m2
 
 enum {
     AHEAD = 4096,                 // the least distance of a prefetch, in bytes
-    FEW = 12 + 4 * HAS_TWO_BF16,  // up to this many tokens, W is streamed; above it, multiplied in panels
+    FEW = 12 - 3 * HAS_TWO_BF16,  // up to this many tokens, W is streamed; above it, multiplied in panels
     BLOCK = 48,                   // rows of W in one thread's task
     SPAN = 2 * LANES,             // tokens in a panel
     DEPTH = 256,                  // columns of a panel that stay in L1
@@ -152,25 +152,38 @@ INLINE void widen_block(int format, const Matrix *w, long first, long n, float *
     }
 
 // Six widened rows against V vectors of tokens: twelve accumulators, which fill the registers of AVX2.
-INLINE void panel_tile(int two, int V, const float *w, long step, const wide *x, long depth, wide (*sums)[2]) {
+// Meanwhile it asks memory for what lies `ahead`, `pace` bytes a column.
+INLINE void panel_tile(int two, int V, const float *w, long row_step, long column_step, const wide *x, long depth,
+                       wide (*sums)[2], const char *ahead, long pace) {
     wide own[6][2];
     UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++) own[r][v] = sums[r][v];
-    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++)
+    _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++) {
+        if (ahead) __builtin_prefetch(ahead + k * pace, 0, 2);
         UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++)
-            own[r][v] = add_wide_product(two, own[r][v], w[r * step + k], x[2 * k + v]);
+            own[r][v] = add_wide_product(two, own[r][v], w[r * row_step + k * column_step], x[2 * k + v]);
+    }
     UNROLL for (int r = 0; r < 6; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = own[r][v];
 }
 
 static void panel_block(const Matrix *w, long first, long n, const float *x, long tokens, const Rows *out, long t0) {
-    const long K = w->columns, step = padded(K) + 16;  // off a power of two, so that rows fall in different cache sets
-    float *rows = arena(PANEL, BLOCK * step * sizeof(float)), lines[8][BLOCK];
-    FOR_FORMAT(widen_block, w->format, w, first, n, rows, step)
+    const long K = w->columns, pitch = byte_count(w->format, K);
+    float *rows = (float *)(w->data + first * pitch), lines[8][BLOCK];
+    long step = K;
+    if (w->format > F32 || n % 6) {
+        step = padded(K) + 16;  // off a power of two, so that rows fall in different cache sets
+        rows = arena(PANEL, BLOCK * step * sizeof(float));
+        FOR_FORMAT(widen_block, w->format, w, first, n, rows, step)
+    }
+    // The next block arrives while this one is multiplied.
+    const char *ahead = w->data + (first + n) * pitch;
+    const long pace = (byte_count(w->format, 6) - 1) / ((tokens + SPAN - 1) / SPAN) + 1;
     for (long t = 0; t < tokens; t += SPAN) {
         wide sums[BLOCK][2] = {0};
         for (long k = 0; k < K; k += DEPTH) {
             const wide *panel = (const wide *)(x + t * padded(K) + k * SPAN);
-#define TILE(two, V) panel_tile(two, V, rows + r * step + k, step, panel, MIN(DEPTH, K - k), sums + r)
-            for (long r = 0; r < n; r += 6)
+            const long depth = MIN(DEPTH, K - k);
+#define TILE(two, V) panel_tile(two, V, rows + r * step + k, step, 1, panel, depth, sums + r, ahead, pace)
+            for (long r = 0; r < n; r += 6, ahead += depth * pace)
                 if (in_twos(w)) tokens - t > LANES ? TILE(1, 2) : TILE(1, 1);
                 else tokens - t > LANES ? TILE(0, 2) : TILE(0, 1);
         }
@@ -236,7 +249,7 @@ static void multiply(Matrix stored, const Rows *in, int gated, long count, const
                 transpose8(tile, 8, panel + k * SPAN, SPAN);
             }
         }
-#pragma omp for schedule(dynamic)
+#pragma omp for schedule(guided)
         for (long first = 0; first < w->rows; first += BLOCK)
             panel_block(w, first, MIN(BLOCK, w->rows - first), x, tokens, out, t0);
     }

@@ -15,7 +15,7 @@ import torch
 
 from tpinfer.errors import TpinferError, first_line
 
-SOURCES = [Path(__file__).with_name(name) for name in ("native.c", "vectors.h", "matmul.h")]
+SOURCES = [Path(__file__).with_name(name) for name in ("native.c", "vectors.h", "matmul.h", "attention.h")]
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi")
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "int4": 4}
 
@@ -27,6 +27,7 @@ SIGNATURES = {
     "rms_norm": "plflplp",
     "rope": "lppllllppl",
     "decode_attention": "lpppppplllllflfp",
+    "attend": "lppplflp",
     "all_reduce": "pllllpl",
 }
 

@@ -56,6 +56,14 @@ class Kernels:
             torch.addcmul(part * cos, torch.cat((-part[..., half:], part[..., :half]), -1), sin, out=part)
         return q, k
 
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, how: Attending) -> Tensor:
+        return attend(q, keys, values, how)
+
+    def attend_to_all(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """The same with no mask, as in a vision tower."""
+        out = F.scaled_dot_product_attention(q[None], keys[None], values[None], scale=scale, enable_gqa=True)
+        return out[0].transpose(0, 1)
+
     def decode_attention(
         self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, how: Attending
     ) -> Tensor:

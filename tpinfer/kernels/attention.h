@@ -1,0 +1,162 @@
+// Attention with a running softmax, in float32: one token of each sequence, or many tokens of one.
+
+enum { KEYS = 64 };  // scored between two updates of the running softmax
+
+// One query head over n <= KEYS keys. `state` is the unnormalised output, then the largest score and the mass.
+INLINE void attend_block(int format, const float *q, const char *keys, const char *values, long n, long dim,
+                         float scale, float softcap, float *state) {
+    float scores[KEYS + 8], top = state[dim];
+    for (long s = 0; s < n; s += 4) {
+        vec dots[4] = {0};
+        for (long i = 0; i < dim; i += 8)
+            UNROLL for (int j = 0; j < 4; j++)
+                dots[j] += load8(F32, q, i) * load_some(format, keys, MIN(s + j, n - 1) * dim + i, dim - i);
+        UNROLL for (int j = 0; j < 4; j++) scores[s + j] = total(dots[j]) * scale;
+    }
+    for (long s = 0; s < n; s++) {
+        if (softcap) scores[s] = softcap * tanhf(scores[s] / softcap);
+        top = scores[s] > top ? scores[s] : top;
+    }
+    store8(F32, scores, n, splat(-INFINITY));
+    vec mass = {0};
+    for (long s = 0; s < n; s += 8) {
+        vec weights = exp8(load8(F32, scores, s) - top);
+        store8(F32, scores, s, weights);
+        mass += weights;
+    }
+    float fade = expf(state[dim] - top);
+    long i = 0;
+    for (; i + 32 <= dim; i += 32) {
+        vec sums[4];
+        UNROLL for (int j = 0; j < 4; j++) sums[j] = load8(F32, state, i + 8 * j) * fade;
+        for (long s = 0; s < n; s++)
+            UNROLL for (int j = 0; j < 4; j++) sums[j] += scores[s] * load8(format, values, s * dim + i + 8 * j);
+        UNROLL for (int j = 0; j < 4; j++) store8(F32, state, i + 8 * j, sums[j]);
+    }
+    for (; i < dim; i += 8) {
+        vec sum = load_some(F32, state, i, dim - i) * fade;
+        for (long s = 0; s < n; s++) sum += scores[s] * load_some(format, values, s * dim + i, dim - i);
+        store_some(F32, state, i, dim - i, sum);
+    }
+    state[dim] = top;
+    state[dim + 1] = state[dim + 1] * fade + total(mass);
+}
+
+void decode_attention(long format, const char *q, const char *k, const char *v, char *keys, char *values,
+                      const long *spans, long batch, long heads, long kv_heads, long slots, long dim, float scale,
+                      long window, float softcap, char *out) {
+    const long group = heads / kv_heads, line = byte_count(format, dim), size = dim + 2;
+    // A context is cut in parts when whole KV heads would not keep the threads evenly busy.
+    const long parts = batch * kv_heads % threads ? threads : 1;
+    float *states = arena(SUMS, batch * heads * parts * size * sizeof(float));
+    for (long i = 0; i < batch * kv_heads; i++) {
+        long slot = i % kv_heads * slots + spans[batch + i / kv_heads];
+        memcpy(keys + slot * line, k + i * line, line);
+        memcpy(values + slot * line, v + i * line, line);
+    }
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long task = 0; task < batch * kv_heads * parts; task++) {
+        long i = task / parts, part = task % parts, row = i / kv_heads;
+        long first = spans[row], length = spans[batch + row] + 1 - first;
+        if (window && length > window) first += length - window, length = window;
+        float queries[group][padded(dim)];
+        memset(queries, 0, sizeof queries);
+#define STATE(g) (states + ((i * group + g) * parts + part) * size)
+        for (long g = 0; g < group; g++) {
+            widen(format, q + (i * group + g) * line, queries[g], dim);
+            memset(STATE(g), 0, size * sizeof(float));
+            STATE(g)[dim] = -INFINITY;
+        }
+        for (long s = length * part / parts, stop = length * (part + 1) / parts; s < stop; s += KEYS) {
+            long at = (i % kv_heads * slots + first + s) * line, n = MIN(KEYS, stop - s);
+            for (long ahead = 0; ahead < n * line; ahead += 64) __builtin_prefetch(values + at + ahead);
+            for (long g = 0; g < group; g++)
+                if (format == BF16) attend_block(BF16, queries[g], keys + at, values + at, n, dim, scale, softcap, STATE(g));
+                else if (format == F16) attend_block(F16, queries[g], keys + at, values + at, n, dim, scale, softcap, STATE(g));
+                else attend_block(F32, queries[g], keys + at, values + at, n, dim, scale, softcap, STATE(g));
+        }
+    }
+    for (long h = 0; h < batch * heads; h++) {
+        float *own = states + h * parts * size, merged[dim], top = -INFINITY, mass = 0;
+        memset(merged, 0, sizeof merged);
+        for (long p = 0; p < parts; p++) top = fmaxf(top, own[p * size + dim]);
+        for (long p = 0; p < parts; p++) mass += own[p * size + dim + 1] * expf(own[p * size + dim] - top);
+        for (long p = 0; p < parts; p++) {
+            float share = expf(own[p * size + dim] - top) / mass;
+            for (long i = 0; i < dim; i++) merged[i] += share * own[p * size + i];
+        }
+        narrow(format, merged, out + h * line, dim);
+    }
+}
+
+typedef struct {
+    const char *data;
+    long heads, tokens, head_step, token_step;
+} Heads;  // [heads, tokens, dim], as _Heads in cpu.py
+
+enum { PANELS = 128 / SPAN };  // of queries in one task, which share each widened block of keys
+
+// Each lane is one query, so the softmax needs no sums across a vector.
+typedef struct { float top[SPAN], mass[SPAN]; } Softmax;
+
+static void widen_tokens(int format, const Heads *x, long head, long first, long n, long dim, float *to, long step) {
+    for (long t = 0; t < n; t++)
+        widen(format, x->data + byte_count(format, head * x->head_step + (first + t) * x->token_step), to + t * step, dim);
+}
+
+// Scores become weights, and what `sums` holds of earlier blocks fades. The first query sees `seen` of the n keys.
+static void weigh(wide (*scores)[2], long n, long seen, Softmax *state, wide (*sums)[2], long dim) {
+    for (long s = seen > 0 ? seen : 0; s < n; s++)
+        for (long i = 0; i < MIN(SPAN, s + 1 - seen); i++) ((float *)scores[s])[i] = -INFINITY;
+    for (long i = 0; i < SPAN; i += 8) {
+        vec before = load8(F32, state->top, i), top = before, mass = {0};
+        for (long s = 0; s < n; s++) top = pick(load8(F32, scores[s], i) > top, load8(F32, scores[s], i), top);
+        for (long s = 0; s < n; s++) {
+            vec below = load8(F32, scores[s], i) - top, weights = pick(below < -60.f, splat(0), exp8(below));
+            store8(F32, scores[s], i, weights);  // never so small that a product is subnormal, and slow
+            mass += weights;
+        }
+        vec fade = pick(before - top < -60.f, splat(0), exp8(before - top));
+        for (long d = 0; d < dim; d++) store8(F32, sums[d], i, load8(F32, sums[d], i) * fade);
+        store8(F32, state->top, i, top);
+        store8(F32, state->mass, i, load8(F32, state->mass, i) * fade + mass);
+    }
+}
+
+// `out` is [tokens, heads, dim]. The first query sees `seen` keys, and each one after it sees one more.
+void attend(long format, const Heads *q, const Heads *keys, const Heads *values, long dim, float scale, long seen,
+            char *out) {
+    const long runs = (q->tokens - 1) / (PANELS * SPAN) + 1, step = (dim + 23) / 24 * 24;  // whole tiles and vectors
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long task = runs * q->heads - 1; task >= 0; task--) {  // the longest first
+        const long head = task % q->heads, kv_head = head / (q->heads / keys->heads);
+        const long first = task / q->heads * PANELS * SPAN, count = MIN(PANELS * SPAN, q->tokens - first);
+        const long size = 2 * step * (PANELS * SPAN + BLOCK) * sizeof(float);
+        wide(*queries)[2] = memset(arena(PANEL, size), 0, size), (*sums)[2] = queries + PANELS * step;
+        float *k = (float *)(sums + PANELS * step), *v = k + BLOCK * step;
+        Softmax states[PANELS] = {0};
+        for (long t = 0; t < count; t += 8) {
+            widen_tokens(format, q, head, first + t, MIN(8, count - t), dim, k, step);
+            for (long d = 0; d < dim; d += 8) transpose8(k + d, step, (float *)queries[t / SPAN * step + d] + t % SPAN, SPAN);
+        }
+        for (long d = 0; d < PANELS * step; d++) queries[d][0] *= scale, queries[d][1] *= scale;
+        for (long t = 0; t < PANELS * SPAN; t++) states[t / SPAN].top[t % SPAN] = -INFINITY;
+        for (long s = 0, stop = MIN(keys->tokens, seen + first + count - 1); s < stop; s += BLOCK) {
+            const long n = MIN(BLOCK, stop - s);
+            widen_tokens(format, keys, kv_head, s, n, dim, k, step);
+            widen_tokens(format, values, kv_head, s, n, dim, v, step);
+            for (long p = 0; p * SPAN < count; p++) {
+                wide scores[BLOCK][2] = {0}, (*own)[2] = sums + p * step;
+                for (long r = 0; r < n; r += 6) panel_tile(0, 2, k + r * step, step, 1, queries[p * step], dim, scores + r, 0, 0);
+                weigh(scores, n, seen + first + p * SPAN - s, states + p, own, dim);
+                for (long d = 0; d < dim; d += 6) panel_tile(0, 2, v + d, 1, step, scores[0], n, own + d, 0, 0);
+            }
+        }
+        for (long t = 0; t < count; t++) {
+            if (t % 8 == 0)
+                for (long d = 0; d < dim; d += 8) transpose8((float *)sums[t / SPAN * step + d] + t % SPAN, SPAN, k + d, step);
+            for (long d = 0; d < dim; d += 8) store8(F32, v, d, load8(F32, k, t % 8 * step + d) / states[t / SPAN].mass[t % SPAN]);
+            narrow(format, v, out + byte_count(format, ((first + t) * q->heads + head) * dim), dim);
+        }
+    }
+}
