@@ -85,6 +85,27 @@ INLINE void dot_step(int format, int M, const char *data, long K, const float *x
     }
 }
 
+#ifdef __AVX512F__
+// Sixteen Int4 weights at a time, each looked up by its own four bits. They come out as 0, 8, 1, 9 and so on.
+INLINE void dot_nibbles(const char *data, long pitch, const float *x, long n, const char *ahead, vec (*part)[3]) {
+    const __m512 table = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1) / load_gain(INT4);
+    const __m512i order = _mm512_setr_epi32(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
+    const __m512i shifts = _mm512_setr_epi64(0, 4, 8, 12, 16, 20, 24, 28);
+    __m512 sums[4] = {0};
+    for (long k = 0; k < n; k += 32) {
+        __builtin_prefetch(ahead + 2 * k);
+        UNROLL for (long j = k; j < k + 32; j += 16) UNROLL for (int r = 0; r < 4; r++) {
+            long word;
+            memcpy(&word, data + r * pitch + (j >> 1), 8);
+            __m512 weights = _mm512_permutexvar_ps(_mm512_srlv_epi64(_mm512_set1_epi64(word), shifts), table);
+            sums[r] += weights * _mm512_permutexvar_ps(order, _mm512_loadu_ps(x + j));
+        }
+    }
+    UNROLL for (int r = 0; r < 4; r++)
+        part[r][0] = _mm512_castps512_ps256(sums[r]) + (vec)_mm512_extractf64x4_pd((__m512d)sums[r], 1);
+}
+#endif
+
 // Four rows of W against M tokens. It prefetches the next four rows as one sequential stream.
 INLINE void dot_tile(int format, int M, const Matrix *w, long row, const float *x, float *out) {
     const long K = w->columns, pitch = byte_count(format, K);
@@ -95,7 +116,14 @@ INLINE void dot_tile(int format, int M, const Matrix *w, long row, const float *
     for (long k = 0, group = 0; k < K; group++) {
         const long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
         vec part[4][3] = {0};
-        // Packed weights at one token are bound by instructions and not by memory, so that loop takes long strides.
+        // Packed weights at one token are bound by instructions and not by memory, so those loops take long strides.
+#ifdef __AVX512F__
+        if (format == INT4 && M == 1) {
+            const long n = (stop - k) / 32 * 32;
+            dot_nibbles(data + k / 2, pitch, x + k, n, ahead, part);
+            k += n, ahead += 2 * n;
+        }
+#endif
         if (format >= FP8 && M == 1)
             for (; k + 32 <= stop; k += 32, ahead += byte_count(format, 128)) {
                 __builtin_prefetch(ahead);
