@@ -1,11 +1,13 @@
 """The entry point of every rank: picks the command, and turns failures into one line and an exit code."""
 
+import gc
 import os
 import sys
 import traceback
 import warnings
 from contextlib import suppress
 from importlib import import_module
+from types import ModuleType
 from typing import NoReturn, TextIO
 
 from tpinfer import log
@@ -50,7 +52,7 @@ def report(error: TpinferError) -> int:
 
 def _dispatch(arguments: Arguments, out: TextIO) -> int:
     try:
-        return int(import_module(f"tpinfer.cli.{arguments.command}").main(arguments, out))
+        return int(_import(arguments.command).main(arguments, out))
     except BrokenPipeError:
         return 0
     except Exception as error:
@@ -71,6 +73,16 @@ def _dispatch(arguments: Arguments, out: TextIO) -> int:
             watchdog.end_job(f"The job failed at {watchdog.name(watchdog.rank)}: {message}", code)
         log.say(f"error: {message}")
         sys.exit(code)
+
+
+def _import(command: str) -> ModuleType:
+    """Importing torch and Transformers makes a million lasting objects, which the collector would scan many times."""
+    gc.disable()
+    try:
+        return import_module(f"tpinfer.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _take_stdout() -> TextIO:
