@@ -8,13 +8,15 @@ typedef float vec __attribute__((vector_size(32)));
 #endif
 volatile float sink;
 
+// Each thread reads four distant streams, which memory serves faster than one.
 double bytes_per_second(const vec *data, long bytes) {
+    const long n = bytes / sizeof(vec) / 4;
     double started = omp_get_wtime();
 #pragma omp parallel
     {
         vec a = {0}, b = {0}, c = {0}, d = {0};
 #pragma omp for
-        for (long i = 0; i < bytes / (long)sizeof(vec); i += 4) a += data[i], b += data[i + 1], c += data[i + 2], d += data[i + 3];
+        for (long i = 0; i < n; i++) a += data[i], b += data[n + i], c += data[2 * n + i], d += data[3 * n + i];
         sink = (a + b + c + d)[0];
     }
     return bytes / (omp_get_wtime() - started);

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from tpinfer import log
 from tpinfer.engine.cache import Cache
@@ -43,6 +44,8 @@ def check_runnable(blueprint: Blueprint) -> None:
             log.note_once(
                 "Prefill with a sliding window or a soft cap goes block by block, which is slower than fused attention."
             )
+        if "linear_attention" in layer_types and not is_flash_linear_attention_available():
+            log.note_once("Linear attention runs in plain torch, which is slower than a fused kernel.")
         return
     raise InputError(f"tpinfer's engine cannot run {blueprint.config.model_type}: it has {why}.")
 

@@ -47,7 +47,7 @@ INLINE vec two_by_two(vec low, vec high) { return (vec)_mm256_cvtne2ps_pbh((__m2
 #endif
 
 enum {
-    AHEAD = 4096,                 // the least distance of a prefetch, in bytes
+    AHEAD = 512,                  // the distance of a stream's prefetch, in bytes
     FEW = 12 - 3 * HAS_TWO_BF16,  // up to this many tokens, W is streamed; above it, multiplied in panels
     BLOCK = 48,                   // rows of W in one thread's task
     SPAN = 2 * LANES,             // tokens in a panel
@@ -78,25 +78,31 @@ static void emit(const Rows *out, long t, long first, const float *values, long 
     }
 }
 
-INLINE void dot_step(int format, int M, const char *data, long K, const float *x, long k, vec (*sums)[3]) {
+// Asks for each of four streams, `apart` bytes from one to the next, once a cache line. A step takes n elements from k.
+INLINE void fetch_ahead(int format, const char *data, long apart, long k, long n) {
+    if ((byte_count(format, k) & 63) < byte_count(format, n))
+        UNROLL for (int r = 0; r < 4; r++) __builtin_prefetch(data + r * apart + byte_count(format, k) + AHEAD);
+}
+
+INLINE void dot_step(int format, int M, const char *data, long apart, long K, const float *x, long k, vec (*sums)[3]) {
     UNROLL for (int r = 0; r < 4; r++) {
-        vec v = load8(format, data + r * byte_count(format, K), k);
+        vec v = load8(format, data + r * apart, k);
         UNROLL for (int m = 0; m < M; m++) sums[r][m] = add_product(format, sums[r][m], v, load8(F32, x, m * K + k));
     }
 }
 
 #ifdef __AVX512F__
 // Sixteen Int4 weights at a time, each looked up by its own four bits. They come out as 0, 8, 1, 9 and so on.
-INLINE void dot_nibbles(const char *data, long pitch, const float *x, long n, const char *ahead, vec (*part)[3]) {
+INLINE void dot_nibbles(const char *data, long apart, const float *x, long k, long stop, vec (*part)[3]) {
     const __m512 table = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1) / load_gain(INT4);
     const __m512i order = _mm512_setr_epi32(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
     const __m512i shifts = _mm512_setr_epi64(0, 4, 8, 12, 16, 20, 24, 28);
     __m512 sums[4] = {0};
-    for (long k = 0; k < n; k += 32) {
-        __builtin_prefetch(ahead + 2 * k);
+    for (; k < stop; k += 32) {
+        fetch_ahead(INT4, data, apart, k, 32);
         UNROLL for (long j = k; j < k + 32; j += 16) UNROLL for (int r = 0; r < 4; r++) {
             long word;
-            memcpy(&word, data + r * pitch + (j >> 1), 8);
+            memcpy(&word, data + r * apart + (j >> 1), 8);
             __m512 weights = _mm512_permutexvar_ps(_mm512_srlv_epi64(_mm512_set1_epi64(word), shifts), table);
             sums[r] += weights * _mm512_permutexvar_ps(order, _mm512_loadu_ps(x + j));
         }
@@ -106,48 +112,48 @@ INLINE void dot_nibbles(const char *data, long pitch, const float *x, long n, co
 }
 #endif
 
-// Four rows of W against M tokens. It prefetches the next four rows as one sequential stream.
-INLINE void dot_tile(int format, int M, const Matrix *w, long row, const float *x, float *out) {
-    const long K = w->columns, pitch = byte_count(format, K);
-    const char *data = w->data + row * pitch, *ahead = data + (4 * pitch > AHEAD ? 4 * pitch : AHEAD);
+// Four rows of W, `gap` rows apart, against M tokens. Memory serves four distant streams faster than it does one.
+INLINE void dot_tile(int format, int M, const Matrix *w, long row, long gap, const float *x, float *out) {
+    const long K = w->columns, apart = gap * byte_count(format, K);
+    const char *data = w->data + row * byte_count(format, K);
     const float *scales[4];
     vec sums[4][3] = {0};
-    if (format >= FP8) UNROLL for (int r = 0; r < 4; r++) scales[r] = w->scales + (row + r) / w->row_block * w->groups;
+    if (format >= FP8)
+        UNROLL for (int r = 0; r < 4; r++) scales[r] = w->scales + (row + r * gap) / w->row_block * w->groups;
     for (long k = 0, group = 0; k < K; group++) {
         const long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
         vec part[4][3] = {0};
-        // Packed weights at one token are bound by instructions and not by memory, so those loops take long strides.
+        // Narrow weights at one token are short of instructions as well as of memory, so those loops take long strides.
 #ifdef __AVX512F__
         if (format == INT4 && M == 1) {
-            const long n = (stop - k) / 32 * 32;
-            dot_nibbles(data + k / 2, pitch, x + k, n, ahead, part);
-            k += n, ahead += 2 * n;
+            const long whole = stop - (stop - k) % 32;
+            dot_nibbles(data, apart, x, k, whole, part);
+            k = whole;
         }
 #endif
-        if (format >= FP8 && M == 1)
-            for (; k + 32 <= stop; k += 32, ahead += byte_count(format, 128)) {
-                __builtin_prefetch(ahead);
-                if (format == FP8) __builtin_prefetch(ahead + 64);
-                UNROLL for (int j = 0; j < 32; j += 8) dot_step(format, 1, data, K, x, k + j, part);
+        if (format > F32 && M == 1)
+            for (; k + 32 <= stop; k += 32) {
+                fetch_ahead(format, data, apart, k, 32);
+                UNROLL for (int j = 0; j < 32; j += 8) dot_step(format, 1, data, apart, K, x, k + j, part);
             }
-        for (; k < stop; k += 8, ahead += byte_count(format, 32)) {
-            __builtin_prefetch(ahead);
-            if (format <= F32) __builtin_prefetch(ahead + 64);
-            dot_step(format, M, data, K, x, k, part);
+        for (; k < stop; k += 8) {
+            fetch_ahead(format, data, apart, k, 8);
+            dot_step(format, M, data, apart, K, x, k, part);
         }
         UNROLL for (int r = 0; r < 4; r++) UNROLL for (int m = 0; m < M; m++)
             sums[r][m] += part[r][m] * (format >= FP8 ? scales[r][group] * load_gain(format) : 1);
     }
-    UNROLL for (int m = 0; m < M; m++) UNROLL for (int r = 0; r < 4; r++) out[m * BLOCK + r] = total(sums[r][m]);
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int r = 0; r < 4; r++) out[(4 * m + r) * BLOCK] = total(sums[r][m]);
 }
 
-INLINE void dot_block(int format, const Matrix *w, long first, long n, const float *x, long tokens, float *out) {
-    for (long r = 0; r < n; r += 4)
+// out: [tokens, 4, BLOCK], for n rows from `first` in each of the four streams.
+INLINE void dot_block(int format, const Matrix *w, long first, long n, long gap, const float *x, long tokens, float *out) {
+    for (long r = 0; r < n; r++)
         for (long t = 0; t < tokens; t += 3) {
             const float *own = x + t * w->columns;
-            if (tokens - t == 1) dot_tile(format, 1, w, first + r, own, out + t * BLOCK + r);
-            else if (tokens - t == 2) dot_tile(format, 2, w, first + r, own, out + t * BLOCK + r);
-            else dot_tile(format, 3, w, first + r, own, out + t * BLOCK + r);
+            if (tokens - t == 1) dot_tile(format, 1, w, first + r, gap, own, out + 4 * t * BLOCK + r);
+            else if (tokens - t == 2) dot_tile(format, 2, w, first + r, gap, own, out + 4 * t * BLOCK + r);
+            else dot_tile(format, 3, w, first + r, gap, own, out + 4 * t * BLOCK + r);
         }
 }
 
@@ -178,6 +184,18 @@ INLINE void widen_block(int format, const Matrix *w, long first, long n, float *
         case FP8: function(FP8, __VA_ARGS__); break;                         \
         default: function(INT4, __VA_ARGS__);                                \
     }
+
+// Rows from `first` to `stop`, and with a gap, the three such runs that follow.
+static __attribute__((noinline, noclone)) void stream_rows(const Matrix *w, long first, long stop, long gap,
+                                                           const float *x, long tokens, const Rows *out, long t0) {
+    float results[FEW][4][BLOCK];
+    for (; first < stop; first += BLOCK) {
+        const long n = MIN(BLOCK, stop - first);
+        FOR_FORMAT(dot_block, w->format, w, first, n, gap, x, tokens, (float *)results)
+        for (long t = 0; t < tokens; t++)
+            for (int r = 0; r < (gap ? 4 : 1); r++) emit(out, t0 + t, first + r * gap, results[t][r], n);
+    }
+}
 
 // Six widened rows against V vectors of tokens: twelve accumulators, which fill the registers of AVX2.
 // Meanwhile it asks memory for what lies `ahead`, `pace` bytes a column.
@@ -249,22 +267,16 @@ static void multiply(Matrix stored, const Rows *in, int gated, long count, const
     const long K = w->columns;
     for (long t0 = 0; t0 < count; t0 += SLAB) {
         const long tokens = MIN(SLAB, count - t0);
-        if (tokens <= FEW && K % 8 == 0 && w->rows >= 4) {
+        if (tokens <= FEW && K % 8 == 0) {
             // So little that each thread widens its own copy, which spares a barrier.
-            float *own = arena(PANEL, tokens * K * sizeof(float)), results[FEW * BLOCK];
+            float *own = arena(PANEL, tokens * K * sizeof(float));
             for (long t = 0; t < tokens; t++) {
                 const char *row = row_of(in, t0 + t);
                 for (long k = 0; k < K; k += 8) store8(F32, own, t * K + k, operand8(w, in, row, k, gated));
             }
-            long quads = (w->rows + 3) / 4, me = omp_get_thread_num(), team = omp_get_num_threads();
-            long stop = MIN(w->rows, quads * (me + 1) / team * 4);
-            for (long first = quads * me / team * 4, n; first < stop; first += n) {
-                // The last rows, if fewer than four, are done together with some before them.
-                n = stop - first < 4 ? stop - first : MIN(BLOCK, (stop - first) / 4 * 4);
-                long again = n < 4 ? 4 - n : 0;
-                FOR_FORMAT(dot_block, w->format, w, first - again, n + again, own, tokens, results)
-                for (long t = 0; t < tokens; t++) emit(out, t0 + t, first, results + t * BLOCK + again, n);
-            }
+            const long me = omp_get_thread_num(), team = omp_get_num_threads(), quarter = w->rows / 4;
+            stream_rows(w, quarter * me / team, quarter * (me + 1) / team, quarter, own, tokens, out, t0);
+            if (me == 0) stream_rows(w, 4 * quarter, w->rows, 0, own, tokens, out, t0);
             continue;
         }
 #pragma omp for
