@@ -2,10 +2,11 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -22,6 +23,7 @@ from tpinfer.parallel.blueprint import Blueprint
 from tpinfer.parallel.partition import Share
 
 LAYER_TYPES = {"full_attention": "attention", "sliding_attention": "attention", "linear_attention": "recurrent"}
+CONVOLUTIONS: dict[type, Callable[..., Tensor]] = {nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
 
 
 def check_runnable(blueprint: Blueprint) -> None:
@@ -86,6 +88,13 @@ def _tower_attention(
     return sdpa_attention_forward(module, q.to(dtype), k.to(dtype), v.to(dtype), mask, **settings)[0].to(q.dtype), None
 
 
+def _convolve_wide(module: Any, x: Tensor) -> Tensor:
+    """In float32, since torch is many times slower in a dtype that the processor lacks."""
+    weights = (module.weight.float(), None if module.bias is None else module.bias.float())
+    settings = (module.stride, module.padding, module.dilation, module.groups)
+    return CONVOLUTIONS[type(module)](x.float(), *weights, *settings).to(x.dtype)
+
+
 AttentionInterface.register("tpinfer", _attention)
 AttentionMaskInterface.register("tpinfer", _window)
 AttentionMaskInterface.register("tpinfer_tower", sdpa_mask)
@@ -116,10 +125,18 @@ def use_step_kernels(model: Any, kernels: Kernels) -> None:
             internals.rebind_forward(module, {"apply_rotary_pos_emb": kernels.rope})
         elif getattr(module, "rope_type", None) in ("dynamic", "longrope"):
             module.rope_type = "default"  # within the context limit they never change, and checking reads the device
+    if model.device.type == "cpu":
+        _use_tower_kernels(model, kernels)
+
+
+def _use_tower_kernels(model: Any, kernels: Kernels) -> None:
     vision = getattr(model.config, "vision_config", None)
-    if model.device.type == "cpu" and getattr(vision, "_attn_implementation", None) == "sdpa":
+    if getattr(vision, "_attn_implementation", None) == "sdpa":
         AttentionInterface.register("tpinfer_tower", functools.partial(_tower_attention, kernels))
         internals.set_attention(vision, "tpinfer_tower")
+    for module in model.modules():
+        if type(module) in CONVOLUTIONS and module.padding_mode == "zeros" and not cpu_multiplies(module.weight.dtype):
+            module.forward = functools.partial(_convolve_wide, module)
 
 
 def _norm_offset(module: nn.Module, eps: float) -> float | None:
