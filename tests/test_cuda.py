@@ -32,6 +32,7 @@ def test_kernels_match_their_twins(dtype):
     cases.check_decode_attention(kernels, dtype, "cuda")
     cases.check_norm_and_rope(kernels, dtype, "cuda")
     cases.check_prefill_attention(dtype, "cuda")
+    cases.check_delta_step(kernels, dtype, "cuda")
 
 
 @pytest.mark.parametrize("ranks", RANKS)

@@ -115,6 +115,27 @@ def check_norm_and_rope(kernels, dtype, device="cpu"):
             close(fast, expected, dtype)
 
 
+def check_delta_step(kernels, dtype, device="cpu"):
+    """Against Transformers' own rule, so that it holds the twin too."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
+
+    torch.manual_seed(0)
+    for key_heads, heads, key_dim, dim in [(1, 1, 16, 16), (2, 6, 13, 21)]:
+        q, k = torch.randn(2, 3, key_heads, key_dim).to(dtype)
+        operands = (q, k, torch.randn(3, heads, dim).to(dtype), -torch.rand(3, heads), torch.rand(3, heads).to(dtype))
+        states, rows = torch.randn(5, heads, key_dim, dim), torch.tensor([4, 0, 2])
+        own = states.to(device, copy=True)
+        fast = kernels.delta_step(*(x.to(device) for x in operands), own, rows.to(device))
+        expected, states[rows] = torch_recurrent_gated_delta_rule(
+            *(x[:, None].float() for x in operands),
+            initial_state=states[rows],
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        close(fast.cpu(), expected[:, 0], dtype)
+        close(own.cpu(), states, torch.float32)
+
+
 def check_prefill_attention(dtype, device="cpu"):
     from tpinfer.kernels.attention import BLOCK, attend
 

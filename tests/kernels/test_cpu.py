@@ -37,6 +37,12 @@ def test_attention_norm_and_rotation_match_their_twins(kernels, dtype):
     cases.check_norm_and_rope(kernels, dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_delta_rule_and_its_twin_match_transformers(kernels, dtype):
+    cases.check_delta_step(kernels, dtype)
+    cases.check_delta_step(cases.TWINS, dtype)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_results_round_as_torch_rounds_and_keep_nan_and_infinity(kernels, dtype):
     values = torch.cat(

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.utils.import_utils import is_flash_linear_attention_available
@@ -47,7 +48,7 @@ def check_runnable(blueprint: Blueprint) -> None:
                 "Prefill with a sliding window or a soft cap goes block by block, which is slower than fused attention."
             )
         if "linear_attention" in layer_types and not is_flash_linear_attention_available():
-            log.note_once("Linear attention runs in plain torch, which is slower than a fused kernel.")
+            log.note_once("Linear attention's prefill runs in plain torch, which is slower than a fused kernel.")
         return
     raise InputError(f"tpinfer's engine cannot run {blueprint.config.model_type}: it has {why}.")
 
@@ -95,6 +96,15 @@ def _convolve_wide(module: Any, x: Tensor) -> Tensor:
     return CONVOLUTIONS[type(module)](x.float(), *weights, *settings).to(x.dtype)
 
 
+def _convolve_causal(module: Any, x: Tensor, cache: Cache, layer: int, activation: str, **_: Any) -> Tensor:
+    """Linear attention's short convolution, tap by tap. torch's, on CPU, can go channel by channel."""
+    window, taps, tokens = cache.update_conv_state(x, layer), module.weight[:, 0].float(), x.shape[-1]
+    out = window[..., -tokens:] * taps[:, -1:]
+    for back in range(1, taps.shape[1]):
+        out.addcmul_(window[..., -tokens - back : -back], taps[:, -1 - back, None])
+    return ACT2FN[activation](out).to(x.dtype)
+
+
 AttentionInterface.register("tpinfer", _attention)
 AttentionMaskInterface.register("tpinfer", _window)
 AttentionMaskInterface.register("tpinfer_tower", sdpa_mask)
@@ -103,10 +113,13 @@ AttentionMaskInterface.register("tpinfer_tower", sdpa_mask)
 def use_cache(model: Any, shares: Sequence[Share], cache: Cache) -> None:
     internals.set_attention(model.config.get_text_config(), "tpinfer")
     for share in shares:
+        module = model.get_submodule(share.block.module)
         if share.block.kind == "attention":
-            module = model.get_submodule(share.block.module)
             internals.set_attention(module.config, "tpinfer")
             module.tpinfer_attend = functools.partial(cache.attend, module.layer_idx)
+        elif share.block.kind == "recurrent":
+            convolve = _convolve_causal if model.device.type == "cpu" else None
+            internals.rebind_recurrent(module, functools.partial(cache.advance, module.layer_idx), convolve)
 
 
 def use_step_kernels(model: Any, kernels: Kernels) -> None:

@@ -82,6 +82,11 @@ class Cache:
         keys[:, start:stop], values[:, start:stop] = k[0], v[0]
         return self.kernels.attend(q[0], keys[:, first:stop], values[:, first:stop], how)[None]
 
+    def advance(self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any) -> Any:
+        """Linear attention on one token, in place of Transformers' own. It leaves no new state to be stored."""
+        out = self.kernels.delta_step(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], self.recurrent[layer], self.rows)
+        return out[:, None], None
+
     # What Transformers calls. Positions are always passed in and no mask is built, so lengths do not matter.
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -105,7 +110,9 @@ class Cache:
         return joined
 
     def get_recurrent_state(self, layer: int, **_: Any) -> Tensor:
-        return self.recurrent[layer].index_select(0, self.rows)
+        states = self.recurrent[layer]
+        return states if self.chunk is None else states.index_select(0, self.rows)  # `advance` needs no copy
 
-    def update_recurrent_state(self, state: Tensor, layer: int, **_: Any) -> None:
-        self.recurrent[layer].index_copy_(0, self.rows, state.float())
+    def update_recurrent_state(self, state: Tensor | None, layer: int, **_: Any) -> None:
+        if state is not None:
+            self.recurrent[layer].index_copy_(0, self.rows, state.float())

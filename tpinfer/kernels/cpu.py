@@ -169,3 +169,14 @@ class CpuKernels(Kernels):
             keys.data_ptr(), values.data_ptr(), spans.data_ptr(), batch, heads, *keys.shape, *how, out.data_ptr(),
         )  # fmt: skip
         return out
+
+    def delta_step(
+        self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, rows: Tensor
+    ) -> Tensor:
+        operands = [x.contiguous() for x in (q, k, v, decay.float(), beta.float(), rows)]
+        out = v.new_empty(v.shape)
+        call(
+            self.library.delta_step, FORMATS[v.dtype], *(x.data_ptr() for x in operands), states.data_ptr(),
+            *k.shape, *v.shape[1:], out.data_ptr(),
+        )  # fmt: skip
+        return out

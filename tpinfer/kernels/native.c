@@ -44,6 +44,39 @@ void rope(long format, char *q, char *k, long tokens, long heads, long kv_heads,
     rotate(format, k, tokens, kv_heads, dim, cos, sin, half);
 }
 
+// Widens x, and returns one over its length.
+static float widen_to_unit(int format, const char *x, float *to, long n) {
+    float squares = 1e-6f;
+    widen(format, x, to, n);
+    for (long i = 0; i < n; i++) squares += to[i] * to[i];
+    return 1 / sqrtf(squares);
+}
+
+void delta_step(long format, const char *q, const char *k, const char *v, const float *decay, const float *beta,
+                const long *rows, float *states, long batch, long key_heads, long key_dim, long heads, long dim, char *out) {
+#pragma omp parallel for num_threads(threads)
+    for (long h = 0; h < batch * heads; h++) {
+        const long shared = byte_count(format, h / (heads / key_heads) * key_dim);
+        float *state = states + (rows[h / heads] * heads + h % heads) * key_dim * dim, fade = expf(decay[h]);
+        float query[key_dim], key[key_dim];
+        const float query_gain = widen_to_unit(format, q + shared, query, key_dim) / sqrtf(key_dim);
+        const float key_gain = widen_to_unit(format, k + shared, key, key_dim);
+        vec delta[padded(dim) / 8], sums[padded(dim) / 8];
+        memset(delta, 0, sizeof delta), memset(sums, 0, sizeof sums);
+        for (long d = 0; d < key_dim; d++)
+            for (long i = 0; i < dim; i += 8) delta[i / 8] += key[d] * load_some(F32, state, d * dim + i, dim - i);
+        for (long i = 0; i < dim; i += 8)
+            delta[i / 8] = (load_some(plain(format), v, h * dim + i, dim - i) - delta[i / 8] * fade * key_gain) * beta[h] * key_gain;
+        for (long d = 0; d < key_dim; d++)
+            for (long i = 0; i < dim; i += 8) {
+                vec next = load_some(F32, state, d * dim + i, dim - i) * fade + key[d] * delta[i / 8];
+                store_some(F32, state, d * dim + i, dim - i, next);
+                sums[i / 8] += query[d] * query_gain * next;
+            }
+        narrow(format, (float *)sums, out + byte_count(format, h * dim), dim);
+    }
+}
+
 // Shared memory holds, for each rank, a round counter and two mailboxes of `room` bytes, used in turn. No rank can
 // get two rounds ahead of another, so one wait a round is enough. Every rank adds in the same order.
 // The wait has no deadline of its own: ctypes releases the GIL, and the watchdog ends a rank that waits too long.

@@ -28,6 +28,7 @@ SIGNATURES = {
     "rope": "lppllllppl",
     "decode_attention": "lpppppplllllflfp",
     "attend": "lppplflp",
+    "delta_step": "lppppppplllllp",
     "all_reduce": "pllllpl",
 }
 

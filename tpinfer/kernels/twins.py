@@ -76,6 +76,22 @@ class Kernels:
         contexts = [slice(first, last + 1) for first, last in zip(*spans.tolist())]
         return torch.stack([attend(q[row], keys[:, own], values[:, own], how) for row, own in enumerate(contexts)])
 
+    def delta_step(
+        self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, rows: Tensor
+    ) -> Tensor:
+        """Linear attention's gated delta rule for one token of each sequence, whose state is `states[rows]`.
+
+        q, k: [batch, key_heads, key_dim]; v: [batch, heads, dim]; decay, a logarithm, and beta: [batch, heads];
+        states: float32 [any, heads, key_dim, dim], advanced in place. Returns [batch, heads, dim].
+        """
+        pair = torch.stack((q, k), 2).float()
+        pair = pair * (pair.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        q, k = pair.repeat_interleave(v.shape[1] // k.shape[1], 1).split(1, 2)
+        state = states.index_select(0, rows).mul_(decay.exp()[..., None, None])
+        state.addcmul_(k.mT, (v[:, :, None] - k @ state) * beta[..., None, None])
+        states.index_copy_(0, rows, state)
+        return (q @ state * q.shape[-1] ** -0.5)[:, :, 0].to(v.dtype)
+
 
 def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     keys.index_copy_(1, slots, k[:, :, 0].transpose(0, 1))

@@ -120,6 +120,12 @@ def rebind_forward(module: nn.Module, replacements: Mapping[str, Any]) -> None:
     module.forward = MethodType(rebound, module)
 
 
+def rebind_recurrent(module: nn.Module, step: Callable[..., Any], convolve: Callable[..., Any] | None) -> None:
+    """Replace a linear-attention layer's rule for one token, and its convolution if one is given."""
+    replacements = {"torch_recurrent_gated_delta_rule": step, "causal_conv1d_forward": convolve}
+    rebind_forward(module, {name: function for name, function in replacements.items() if function})
+
+
 def text_marker(tokenizer: Any, template: str, placeholders: Iterable[str]) -> Callable[[Any], Any]:
     """A function that marks control tokens in user text, for `sanitize_control_tokens` to encode as plain text."""
     pattern, _ = chat_template_utils._get_control_token_patterns(
