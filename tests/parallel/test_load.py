@@ -131,6 +131,7 @@ def test_the_30b_is_split_within_five_percent_of_evenly(ranks, shared):
         (lambda: tf.T5Config(), "encoder-decoder"),
         (lambda: tf.ViTConfig(), "not a model that generates text"),
         (lambda: tf.Lfm2Config(num_hidden_layers=2, layer_types=["conv", "full_attention"]), "(?i)lfm2"),
+        (lambda: tf.AutoConfig.for_model("lara_mini"), "lara_mini.*linear attention"),
     ],
 )
 def test_what_would_run_wrongly_is_refused_by_name(config, message, tmp_path):

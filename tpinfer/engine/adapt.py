@@ -38,6 +38,8 @@ def check_runnable(blueprint: Blueprint) -> None:
     ]
     if unknown or sorted(kinds) != sorted(LAYER_TYPES[kind] for kind in layer_types):
         why = f"layers of type {', '.join(sorted(unknown))}" if unknown else "layers other than causal attention"
+    elif "linear_attention" in layer_types and not text.model_type.startswith("qwen3_5"):
+        why = "linear attention other than Qwen3.5's"
     elif getattr(text, "num_kv_shared_layers", 0) or not all(module.is_causal for module in modules):
         why = "attention that is not causal, or that shares its cache between layers"
     elif not all("ALL_ATTENTION_FUNCTIONS" in internals.forward_globals(module) for module in modules):
