@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/tpinfer build/demo.mp4 --prompt 'What is in this video?'
 
 test: install
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest -n 2 --dist loadfile $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,6 +13,8 @@ from tpinfer.engine.runner import Runner
 from tpinfer.parallel.group import Group
 
 ENDLESS = ("--prompt", "Hi", "--max-tokens", 30_000, "--ignore-eos", "--temperature", 1)
+#: Long enough that a healthy rank keeps within it while other tests share the cores.
+TIMEOUT = 6
 
 
 def answering(moe, *more, ranks=3):
@@ -42,7 +44,7 @@ def test_a_killed_rank_is_named(victim, kernels, moe):
 
 @pytest.mark.parametrize(("victim", "kernels"), [(1, "auto"), (0, "torch")])
 def test_a_frozen_rank_is_named_and_not_the_one_that_waits(victim, kernels, moe):
-    job = answering(moe, "--timeout", 4, "--kernels", kernels)
+    job = answering(moe, "--timeout", TIMEOUT, "--kernels", kernels)
     os.kill(job.processes[victim].pid, signal.SIGSTOP)
     assert f"stalled: rank {victim} on " in job.wait(30, but=[victim]).error
 
@@ -66,7 +68,7 @@ def hang_in_the_first_collective():
 
 def load_slowly():
     load = session.load_share
-    on_rank_one(session, "load_share", lambda *args: time.sleep(6) or load(*args))
+    on_rank_one(session, "load_share", lambda *args: time.sleep(2 * TIMEOUT) or load(*args))
 
 
 def test_a_rank_that_raises_gives_its_host_and_the_real_cause(moe):
@@ -77,12 +79,13 @@ def test_a_rank_that_raises_gives_its_host_and_the_real_cause(moe):
 def test_a_rank_that_lives_but_never_arrives_is_named(moe):
     assert (
         "stalled: rank 1 on "
-        in start(2, *ENDLESS, "--model", moe, "--timeout", 3, before=hang_in_decode).wait(40).error
+        in start(2, *ENDLESS, "--model", moe, "--timeout", TIMEOUT, before=hang_in_decode).wait(40).error
     )
 
 
 def test_a_slow_load_is_not_a_stall(moe):
-    assert run(2, "--prompt", "Hi", "--max-tokens", 2, "--model", moe, "--timeout", 3, before=load_slowly).code == 0
+    outcome = run(2, "--prompt", "Hi", "--max-tokens", 2, "--model", moe, "--timeout", TIMEOUT, before=load_slowly)
+    assert outcome.code == 0, outcome.err
 
 
 @pytest.mark.parametrize(
@@ -94,7 +97,7 @@ def test_a_slow_load_is_not_a_stall(moe):
     ],
 )
 def test_ranks_that_do_not_meet_give_the_address_and_what_to_check(settings, what, moe):
-    outcome = start(2, *ENDLESS, "--model", moe, "--timeout", 2, **settings).wait(30)
+    outcome = start(2, *ENDLESS, "--model", moe, "--timeout", TIMEOUT, **settings).wait(30)
     first = outcome.err.splitlines()[0]
     assert outcome.code == 1 and all(
         part in first for part in (what, "127.0.0.1:", "MASTER_ADDR", "NCCL_SOCKET_IFNAME")
