@@ -15,8 +15,9 @@ demo: install
 	$(BIN)/python examples/draw_clip.py build/demo.mp4
 	$(BIN)/tpinfer build/demo.mp4 --prompt 'What is in this video?'
 
+# The two workers share the cores, so idle threads must sleep and not spin.
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .
