@@ -2,8 +2,13 @@
 
 import importlib
 import os
+import threading
+
+from tqdm import tqdm
 
 os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_VERBOSITY="error", TORCH_CPP_LOG_LEVEL="FATAL")
+# Under a fork server, tqdm's own lock is a file in /dev/shm, which another worker's test would take for a leak.
+tqdm.set_lock(threading.RLock())
 
 for command in ("main", "run", "plan", "batch", "verify"):
     importlib.import_module(f"tpinfer.cli.{command}")
