@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test card-check lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -17,7 +17,10 @@ demo: install
 
 # The two workers share the cores, so idle threads must sleep and not spin.
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(or $(TESTS),--ignore tests/card)
+
+card-check: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 tests/card
 
 lint: install
 	$(BIN)/ruff check .

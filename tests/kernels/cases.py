@@ -153,3 +153,10 @@ def check_prefill_attention(dtype, device="cpu"):
             age = (torch.arange(context - tokens, context)[:, None] - torch.arange(context)).to(device)
             scores[:, (age < 0) | (age >= (how.window or context))] = -torch.inf
             close(attend(q, k, v, how), (scores.softmax(-1) @ v.float().repeat_interleave(3, 0)).transpose(0, 1), dtype)
+
+
+def launch_attention(kernels, dtype, dim, how, device):
+    """One token's rotation and attention, for tests that only compile them."""
+    q, keys = torch.zeros(1, 4, 1, dim, dtype=dtype).to(device), torch.zeros(1, 9000, dim, dtype=dtype).to(device)
+    kernels.rope(q, q[:, :1], q[:, 0], q[:, 0])
+    kernels.decode_attention(q, q[:, :1], q[:, :1], keys, keys, torch.zeros(2, 1, dtype=torch.long).to(device), how)

@@ -18,7 +18,9 @@ GATE_UP = "model.language_model.layers.1.mlp.experts.gate_up_proj"
 
 
 def share(folder, ranks=3, rank=1):
-    return load_share(family_of(folder).blueprint, ranks, rank, CPU)
+    blueprint = family_of(folder).blueprint
+    blueprint.untie_if_different()
+    return load_share(blueprint, ranks, rank, CPU)
 
 
 @pytest.mark.parametrize("width", [144, 32, 64], ids=["all different", "gate_up square", "down square"])

@@ -12,6 +12,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests import simulator
+
 ROOT = Path(__file__).parents[2]
 #: For real launches: this interpreter's scripts first, and loopback only.
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
@@ -50,6 +52,7 @@ def _rank(folder, env, function, args):
     os.environ.update(env)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), descriptor)
+    simulator.install()
     value = function(*args)
     (folder / env["RANK"]).write_bytes(pickle.dumps(value))
     sys.modules["tpinfer.parallel.group"].leave()

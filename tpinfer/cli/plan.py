@@ -50,6 +50,7 @@ def main(arguments: Arguments, out: TextIO) -> int:
     )
     family = open_family(files, model_options)
     adapt.check_runnable(family.blueprint)
+    family.blueprint.untie_if_different()
     if not target.cuda:
         absent = (
             0

@@ -48,6 +48,15 @@ class Cache:
         self.chunk: tuple[int, int] | None = None  # the sequence's first slot, and the chunk's
         self.spans = self.rows = torch.empty(0)  # `rows` picks the states
 
+    @property
+    def bytes(self) -> int:
+        tensors = [
+            *(tensor for pair in self.kv.values() for tensor in pair),
+            *self.conv.values(),
+            *self.recurrent.values(),
+        ]
+        return sum(tensor.nbytes for tensor in tensors)
+
     def resize(self, capacity: int) -> None:
         """One tensor at a time, so that growing needs little more than the new size. The extra slot is for padding."""
         kept = self.capacity if capacity > self.capacity else 0

@@ -16,7 +16,8 @@ from tpinfer.families.compose import Library
 from tpinfer.families.messages import parse_messages
 from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling, refuse_unknown
 from tpinfer.parallel import machine
-from tpinfer.planner.job import chunk_size
+from tpinfer.parallel.load import weight_bytes
+from tpinfer.planner.job import chunk_size, context_limit
 
 
 def _session(model: Any, options: dict[str, Any]) -> Session:
@@ -60,6 +61,10 @@ class Engine:
         self.rank, self.world_size = session.group.rank, session.group.size
         self._session = session
         self._runner: Runner | None = Runner(session.family, model, session.group, kernels, session.seats)
+        if session.target.cuda and session.seats > 1:  # a batch fills the card, so its room is measured
+            longest, _ = context_limit(session.family, session.options)
+            self._runner.warm_up(min(longest, chunk_size(session.options, cuda=True)))
+            session.limit_to_free_memory(weight_bytes(model) + self._runner.cache.bytes)
         self._events: Generator[Event] | None = None
         self._load_seconds = time.perf_counter() - session.started
 
@@ -92,7 +97,9 @@ class Engine:
     def serve(self, count: int, fetch: Fetch, show_prefill: bool = False) -> Iterator[Event]:
         self._end_stream()
         chunk = chunk_size(self._session.options, self._session.target.cuda)
-        self._events = Loop(self.runner, chunk, self._load_seconds, show_prefill).run(count, fetch)
+        self._events = Loop(self.runner, chunk, self._load_seconds, show_prefill, self._session.safer_dtypes()).run(
+            count, fetch
+        )
         return self._events
 
     def _end_stream(self) -> None:

@@ -22,7 +22,7 @@ class CudaRecorder:
     #: A batch is padded to the next of these. A larger one runs eagerly, since launches are a small part of its time.
     sizes = (1, 2, 4, 8, 16, 32, 64)
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self) -> None:
         self.pool, self.used = torch.cuda.graph_pool_handle(), 0
 
     def warm_up(self, step: Step, inputs: Tensor) -> Tensor:
@@ -39,9 +39,10 @@ class CudaRecorder:
                 logits = step(inputs)
         finally:
             torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
-        self.used += torch.cuda.memory_reserved() - before
-        if self.used > GRAPH_POOL_BYTES:
+        used = self.used + torch.cuda.memory_reserved() - before
+        if used > GRAPH_POOL_BYTES:
             raise MemoryError(f"they need more than their {log.size_text(GRAPH_POOL_BYTES)}")
+        self.used = used
 
         def replay() -> Tensor:
             graph.replay()
@@ -54,7 +55,7 @@ class Graphs:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.kind: Any = CudaRecorder if group.device.type == "cuda" else Tape
-        self.failed = False
+        self.failed_sizes: set[int] = set()
         group.graphs.add(self)
         self.clear()
 
@@ -66,25 +67,38 @@ class Graphs:
     def run(self, step: Step, inputs: Tensor, padding: Tensor) -> Tensor:
         """`step(inputs)`, for `inputs` [fields, batch] on the host. `padding` [fields, 1] is a harmless sequence."""
         batch = inputs.shape[1]
-        size = next((size for size in self.kind.sizes if size >= batch), None)
-        if size is None or self.failed:
+        size = self._size_for(batch)
+        if size is None:
             return step(inputs.to(self.group.device))
         inputs = torch.cat((inputs, padding.expand(-1, size - batch)), dim=1)
-        if size in self.recorded:
-            fixed, replay = self.recorded[size]
-            fixed.copy_(inputs)
-            return replay()[:batch]
+        if size not in self.recorded:
+            return self._record(step, inputs.to(self.group.device), size)[:batch]
+        fixed, replay = self.recorded[size]
+        fixed.copy_(inputs)
+        return self.group.launch(replay)[:batch]  # the all-reduces inside pass no Python, so the whole is watched
+
+    def _size_for(self, batch: int) -> int | None:
+        """A size that could not be recorded gives way to a larger one that has been."""
+        size = next((size for size in self.kind.sizes if size >= batch), None)
+        if size in self.failed_sizes:
+            return min((size for size in self.recorded if size >= batch), default=None)
+        return size
+
+    def _record(self, step: Step, fixed: Tensor, size: int) -> Tensor:
         # The first step at a size runs eagerly, which is also the warm-up. Recording then executes nothing, so
         # recurrent state advances once, and a rank that fails to record leaves no other in a collective.
-        self.recorder = self.recorder or self.kind(self.group)
-        fixed, cause = inputs.to(self.group.device), None
-        logits = self.recorder.warm_up(step, fixed)[:batch]
+        self.recorder = self.recorder or self.kind()
+        logits, cause = self.recorder.warm_up(step, fixed), None
         try:
             self.recorded[size] = fixed, self.recorder.record(step, fixed)
         except (RuntimeError, MemoryError) as error:
             cause = f"on rank {self.group.rank}, {first_line(error)}"
         if cause := next(filter(None, self.group.gather(cause)), None):
-            log.note(f"Decoding goes on without {self.kind.name}, more slowly: {cause}.")
-            self.failed = True
-            self.clear()
+            log.note(f"Decoding {log.plural(size, 'sequence')} goes on without {self.kind.name}, more slowly: {cause}.")
+            self.failed_sizes.add(size)
+            self.recorded.pop(size, None)
+            if not self.recorded:
+                self.clear()  # torch cannot use a pool again once its last graph has gone
+        else:
+            log.detail(f"Recorded {self.kind.name} for {log.plural(size, 'sequence')}.")
         return logits

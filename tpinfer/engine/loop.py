@@ -55,7 +55,10 @@ class _Active:
 
 
 class Loop:
-    def __init__(self, runner: Runner, chunk: int, load_seconds: float, show_prefill: bool) -> None:
+    def __init__(
+        self, runner: Runner, chunk: int, load_seconds: float, show_prefill: bool, safer_dtypes: list[str]
+    ) -> None:
+        self.safer_dtypes = safer_dtypes
         self.runner, self.group, self.family = runner, runner.group, runner.family
         self.scheduler = Scheduler(runner.cache.seats, chunk, bool(runner.cache.recurrent), runner.cache.capacity)
         self.load_seconds, self.show_prefill, self.weight_bytes = load_seconds, show_prefill, weight_bytes(runner.model)
@@ -164,7 +167,7 @@ class Loop:
         values = group.wait(group.all_reduce(news).tolist)
         signals, drawn = values[: group.size], values[group.size :]
         if not all(map(math.isfinite, drawn)):
-            raise _non_finite(self.family.blueprint.dtype)
+            raise _non_finite(self.safer_dtypes)
         for sequence, token, logprob in zip(sequences, drawn[::2], drawn[1::2]):
             yield self.active[sequence].number, self._append(sequence, int(token), logprob)
         if any(signals):
@@ -215,10 +218,8 @@ def _one_requests(error: TpinferError) -> TpinferError:
     return error
 
 
-def _non_finite(dtype: torch.dtype) -> TpinferError:
-    other = "bfloat16 or float32" if dtype == torch.float16 else "float32" if dtype == torch.bfloat16 else "bfloat16"
-    error = TpinferError(
-        f"The model gave non-finite logits. Try --dtype {other}, and run `tpinfer verify` to find where."
-    )
+def _non_finite(safer_dtypes: list[str]) -> TpinferError:
+    remedy = f"Try --dtype {' or '.join(safer_dtypes)}, and run" if safer_dtypes else "Run"
+    error = TpinferError(f"The model gave non-finite logits. {remedy} `tpinfer verify` to find where.")
     error.shared = True
     return error

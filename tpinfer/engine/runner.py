@@ -32,6 +32,16 @@ class Runner:
         group = self.group
         return self.kernels.static and (group.device.type == "cuda" or group.size == 1 or group.memory is not None)
 
+    @torch.inference_mode()
+    def warm_up(self, tokens: int) -> None:
+        """A chunk of text, so that cuBLAS, Triton and NCCL take the memory that they keep."""
+        with stage("prefill", "--max-num-batched-tokens", self.group):
+            self.cache.resize(tokens)
+            self.cache.chunk, self.cache.rows = (0, 0), torch.zeros(1, dtype=torch.long, device=self.group.device)
+            positions = torch.arange(tokens, device=self.group.device)[None]
+            self._forward(positions, input_ids=torch.zeros_like(positions))
+            self.cache.resize(0)
+
     def admit(self, sequence: Sequence, admission: Admission, graphs: bool) -> None:
         cache, donor = self.cache, admission.donor
         self.use_graphs = graphs and self.can_replay

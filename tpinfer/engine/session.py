@@ -24,6 +24,7 @@ from tpinfer.parallel.group import join
 from tpinfer.parallel.load import load_share
 from tpinfer.planner.advice import Case
 from tpinfer.planner.choose import choose_model
+from tpinfer.planner.memory import cuda_reserve
 from tpinfer.planner.target import Target, card_limit, host_limit, host_target
 
 
@@ -49,12 +50,13 @@ class Session:
         self.model_options, self.options, self.seats = model_options, options, seats
         self.group = group = join(model_options)
         cuda = group.device.type == "cuda"
-        has_bfloat16 = all(group.gather(not cuda or torch.cuda.is_bf16_supported(including_emulation=False)))
+        self.has_bfloat16 = all(group.gather(not cuda or torch.cuda.is_bf16_supported(including_emulation=False)))
         self.target = self._target()
         files = self._fetch_settings(group.on_first(lambda: choose_model(model_options, self.target)))
-        self.family = group.together(lambda: open_family(files, model_options, has_bfloat16))
+        self.family = group.together(lambda: open_family(files, model_options, self.has_bfloat16))
         self.blueprint = self.family.blueprint
         self.shares = group.together(lambda: self.blueprint.shares(group.size, group.rank))
+        group.on_first(self.blueprint.untie_if_different)
 
     def _target(self) -> Target:
         group = self.group
@@ -92,6 +94,12 @@ class Session:
         other.family, other.shares = family(other.blueprint), other.blueprint.shares(self.group.size, self.group.rank)
         other.prepare_for_engine()
         return other
+
+    def safer_dtypes(self) -> list[str]:
+        """Those with a wider range than the model's, which these devices compute natively."""
+        native = ("bfloat16", "float32") if self.has_bfloat16 else ("float32",)
+        own_range = torch.finfo(self.blueprint.dtype).max
+        return [name for name in native if torch.finfo(getattr(torch, name)).max > own_range]
 
     def require_weights_fit(self) -> None:
         smallest = replace(self.options, max_model_len=self.options.max_model_len or 2)
@@ -148,6 +156,8 @@ class Session:
         """This rank's share of the model, joined to the others'."""
         group, blueprint = self.group, self.blueprint
         group.together(lambda: None if group.place.local_rank else hub.fetch_weights(blueprint.files))
+        if group.share(group.together(blueprint.untie_if_different)):  # it took the download to show it
+            self.require_weights_fit()
         where = f"{log.plural(group.size, 'rank')} ({group.device.type})"
         log.note(f"{self.family.name} in {blueprint.dtype_name} on {where}")
         if remark := self.family.route_remark():
@@ -168,6 +178,16 @@ class Session:
         if group.device.type == "cuda":
             torch.cuda.synchronize()
         return model, own
+
+    def limit_to_free_memory(self, held: int) -> None:
+        """Plan from now on with what the card has free, of which `held` bytes of weights and cache are no part.
+
+        After a warm-up, NCCL and the libraries have taken their memory, so that it need no longer be estimated.
+        """
+        torch.cuda.empty_cache()
+        measured = torch.cuda.mem_get_info()[0] + held + cuda_reserve(self.group.size)
+        limits = tuple(map(min, self.target.limits, self.group.gather(measured)))
+        self.target = replace(self.target, limits=limits)
 
     def _kernels(self) -> kernels.Kernels:
         if self.model_options.kernels == "torch":

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 
 from tpinfer.kernels import native
 from tpinfer.log import size_text
-from tpinfer.parallel.group import Group
 from tpinfer.planner.memory import TAPE_BYTES
 
 #: Calls that let values decide what Python does next, or the shape of a result.
@@ -32,9 +31,8 @@ class Tape(TorchFunctionMode):
     #: In a batch the kernels take longer and Python does not, and padding would be real work.
     sizes = (1,)
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.group = group
         self.calls: list[Callable[[], object]] = []
         self.buffers: list[Tensor] = []  # native calls hold their addresses
         self.held, self.failure = 0, ""
@@ -47,7 +45,7 @@ class Tape(TorchFunctionMode):
     def record(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Callable[[], Tensor]:
         if self.failure:
             raise RuntimeError(self.failure)
-        return partial(self.group.wait, self._play)  # its all-reduces are bare native calls, so the whole is watched
+        return self._play
 
     def _play(self) -> Tensor:
         for call in self.calls:

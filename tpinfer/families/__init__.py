@@ -27,6 +27,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_vl_moe": Qwen3VL,
     "smolvlm": SmolVLM,
 }
+EMULATED = "it is emulated, slowly, and attention takes more memory than planned. --dtype float16 avoids both"
 
 
 def open_family(files: ModelFiles, options: ModelOptions, has_bfloat16: bool = True) -> Family:
@@ -37,7 +38,7 @@ def open_family(files: ModelFiles, options: ModelOptions, has_bfloat16: bool = T
         dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
     if dtype == torch.bfloat16 and not has_bfloat16:
         dtype = torch.float16 if options.dtype == "auto" else dtype
-        outcome = "float16 is used" if options.dtype == "auto" else "it is emulated, slowly"
+        outcome = "float16 is used" if options.dtype == "auto" else EMULATED
         log.note(f"These cards have no native bfloat16, so {outcome}.")
     family = FAMILIES.get(config.model_type, Family)
     return family(Blueprint(files, config, dtype, family.extra_plan, options.trust_remote_code))

@@ -16,13 +16,12 @@ def select(device: torch.device, dtype: torch.dtype) -> tuple[Kernels, str | Non
             return CpuKernels(native.library()), None
         except native.Unavailable as cause:
             return Kernels(), str(cause)
-    if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-        return Kernels(), f"Triton needs compute capability 8.0, and this card has {capability[0]}.{capability[1]}"
     try:
         from tpinfer.kernels.gpu import TritonKernels
 
         # Triton builds a launcher with the host's compiler and Python headers, so only a launch shows that it works.
-        kernels, ones = TritonKernels(), torch.ones(2, 32, 16, device=device, dtype=dtype)
+        kernels = TritonKernels(tensor_cores=torch.cuda.get_device_capability(device) >= (8, 0))
+        ones = torch.ones(2, 32, 16, device=device, dtype=dtype)
         experts = kernels.experts(Weight(ones), Weight(ones[:, :16].contiguous()))
         experts(ones[0, :1], torch.zeros(1, 1, dtype=torch.long, device=device), ones[0, :1, :1])
     except Exception as error:

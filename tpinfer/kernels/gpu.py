@@ -14,30 +14,45 @@ from tpinfer.kernels.weights import Weight
 
 #: Programs that decode attention aims for: a few for each multiprocessor.
 PROGRAMS = 256
+#: The most tokens in a step that a graph may hold. Such a step must read nothing back.
+GRAPH_TOKENS = 64
 
 
 class TritonKernels(Kernels):
     name = "triton"
     static = True
 
+    def __init__(self, tensor_cores: bool) -> None:
+        self.tensor_cores = tensor_cores
+
+    def _suits(self, tokens: int) -> bool:
+        """Before Ampere, Triton multiplies without tensor cores. That keeps up with memory for a few tokens only."""
+        return self.tensor_cores or tokens <= GRAPH_TOKENS
+
     def linear(self, weight: Weight, bias: Tensor | None) -> Unary:
+        cublas = super().linear(weight, bias)
         if weight.packing is None:
-            return super().linear(weight, bias)  # cuBLAS
+            return cublas
 
         def run(x: Tensor) -> Tensor:
             rows = x.flatten(0, -2).contiguous()
+            if not self._suits(len(rows)):
+                return cublas(x)
             y = _matmul(rows, weight, tk.DENSE, len(rows)).view(*x.shape[:-1], weight.rows)
             return y if bias is None else y.add_(bias)
 
         return run
 
     def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
+        one_by_one = super().experts(gate_up, down, activation)
         if activation is not F.silu:
             self.static = False
-            return super().experts(gate_up, down, activation)
+            return one_by_one
         numbers = torch.arange(len(down.data), device=down.data.device)
 
         def run(x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+            if not self._suits(len(x)):
+                return one_by_one(x, ids, gains)
             (tokens, fan), ids = ids.shape, ids.contiguous().view(-1)
             mode, routing = tk.PAIRS, (ids, ids, ids, gains.contiguous())
             if len(ids) > len(numbers) // 2:

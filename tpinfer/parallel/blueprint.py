@@ -12,6 +12,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
+from tpinfer import log
 from tpinfer.errors import InputError, first_line
 from tpinfer.kernels.weights import Packing
 from tpinfer.parallel import checkpoint, internals
@@ -19,6 +20,7 @@ from tpinfer.parallel.blocks import find_blocks
 from tpinfer.parallel.hub import ModelFiles
 from tpinfer.parallel.partition import Block, Cut, Share, partition
 from tpinfer.parallel.quantization import read_quantization
+from tpinfer.parallel.slices import SliceReader
 
 #: What to use in place of model types that Transformers does not know.
 ALTERNATIVES = {
@@ -73,6 +75,7 @@ class Blueprint:
         self.whole: Blueprint | None = None  # if this has only the first layers of it
         self.skeleton = self.build()
         self.tied = internals.tied_names(self.skeleton)
+        self.ties_checked = False
         self.blocks: list[Block] = find_blocks(self.skeleton, extra_plan)
         self.shapes = {
             name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)
@@ -116,6 +119,25 @@ class Blueprint:
             own = self.skeleton.state_dict()
             return {name: pieces for name, pieces in self.whole.pieces.items() if name in own}
         return checkpoint.match(self.skeleton, checkpoint.read_headers(self.files.weight_files()), self.quantization)
+
+    def untie_if_different(self) -> bool:
+        """Transformers keeps both ends of a tied pair if the checkpoint holds two different tensors. Says if it does."""
+        if not self.tied or self.ties_checked or not self.files.has_weights():
+            return False
+        self.ties_checked = True
+        different = [second for second, first in self.tied.items() if self._differ(first, second)]
+        for second in different:
+            first = self.tied.pop(second)
+            log.note_once(f"The config ties {second} to {first}, but the checkpoint's two differ, so both are loaded.")
+        return bool(different)
+
+    def _differ(self, first: str, second: str) -> bool:
+        if second not in self.pieces:
+            return False
+        reader = SliceReader(torch.device("cpu"))
+        one, other = (self.pieces[name][0].values for name in (first, second))
+        runs = ((slice(start, start + 1024),) for start in range(0, one.shape[0], 1024))
+        return not all(torch.equal(reader.view(one, run), reader.view(other, run)) for run in runs)
 
     def shares(self, ranks: int, rank: int) -> list[Share]:
         return partition(self.blocks, ranks, rank)

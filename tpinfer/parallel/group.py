@@ -4,7 +4,7 @@ import atexit
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,17 +15,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpinfer import log
-from tpinfer.errors import InputError, Stopped, TpinferError, first_line
+from tpinfer.errors import InputError, Stopped, TpinferError
 from tpinfer.kernels import native
 from tpinfer.options import ModelOptions
-from tpinfer.parallel import machine, shared_memory
-from tpinfer.parallel.watchdog import JOIN_SECONDS, NETWORK_ADVICE, STALL_SECONDS, Peer, Watchdog, deadline
+from tpinfer.log import MIB
+from tpinfer.parallel import machine, nccl, shared_memory
+from tpinfer.parallel.device_queue import DeviceQueue
+from tpinfer.parallel.watchdog import JOIN_SECONDS, STALL_SECONDS, Peer, Watchdog, deadline
 from tpinfer.place import Place, current_place, meeting_point
 
 T = TypeVar("T")
 
 #: torch's own timeout blames the rank that waits and cannot tell a download from a stall, so the watchdog decides.
 NEVER = timedelta(days=7)
+#: NCCL sends a small message by another protocol than a large one, and a broken link can pass the first.
+TRIAL_BYTES = (4, 32 * MIB)
 
 
 class Group:
@@ -35,6 +39,10 @@ class Group:
         self.place, self.rank, self.size, self.device = place, place.rank, place.size, device
         self.host = socket.gethostname()
         self.ranks_on_host = 1
+        cuda = device.type == "cuda"
+        confined = cuda and place.local_size > 1 and torch.cuda.device_count() == 1
+        self.links = nccl.Links(cuda, place.local_size == place.size, confined)
+        self.queue: DeviceQueue | None = None
         self.watchdog: Watchdog | None = None
         self.memory: shared_memory.SharedMemory | None = None
         self.control: Any = None  # gloo, for Python objects, so that they never wait behind GPU work
@@ -55,7 +63,8 @@ class Group:
             return
         if not machine.thread_count_is_users():
             torch.set_num_threads(machine.core_share(cpus, neighbours))
-        self.watchdog = Watchdog(store, self.rank, peers, timeout or STALL_SECONDS)
+        self.queue = DeviceQueue(self.device) if self.links.cuda else None
+        self.watchdog = Watchdog(store, self.rank, peers, timeout or STALL_SECONDS, self.links, self.queue)
         if self.device.type == "cpu" and self.ranks_on_host == self.size and use_shared_memory:
             if not all(self.gather(self.together(native.builds))):
                 return  # the note about slower kernels gives the cause
@@ -69,14 +78,14 @@ class Group:
 
         def complaint() -> str:
             what = "nothing answered, or not every rank arrived"
+            advice = f"Check MASTER_ADDR, MASTER_PORT and that every node has started. {nccl.NETWORK_ADVICE}"
             with suppress(RuntimeError):
                 if store:
                     absent = [str(rank) for rank in range(self.size) if not store.check([f"here{rank}"])]
                     what = f"rank {', '.join(absent)} never joined" if absent else "the first collective hung"
-            return (
-                f"The {self.size} ranks did not meet at {where} within {seconds:g} s: {what}. "
-                f"Check MASTER_ADDR, MASTER_PORT and that every node has started. {NETWORK_ADVICE}"
-            )
+                    if self.links.cuda and not absent:
+                        advice = self.links.diagnosis(nccl.last_warning())
+            return f"The {self.size} ranks did not meet at {where} within {seconds:g} s: {what}. {advice}"
 
         with deadline(seconds + min(self.rank, 1), complaint):
             try:
@@ -93,20 +102,22 @@ class Group:
                 store = dist.PrefixStore(prefix, base.clone())  # a connection of its own, never blocked by torch's
                 store.set(f"here{self.rank}", "")
                 if not dist.is_initialized():
-                    cuda = self.device.type == "cuda"
-                    dist.init_process_group(
-                        "nccl" if cuda else "gloo", store=dist.PrefixStore(f"{prefix}/torch", base), rank=self.rank,
-                        world_size=self.size, timeout=NEVER,
-                    )  # fmt: skip
-                    self.owns_default_group = True
+                    self._start_default_group(dist.PrefixStore(f"{prefix}/torch", base))
                 self.control = dist.new_group(backend="gloo", timeout=NEVER)
                 self._check_devices()
-                self.all_reduce(torch.ones(1, device=self.device)).item()
+                for size in TRIAL_BYTES if self.links.cuda else TRIAL_BYTES[:1]:
+                    self.all_reduce(torch.ones(size // 4, device=self.device))[-1].item()
             except RuntimeError as error:
-                raise TpinferError(
-                    f"The ranks could not meet at {where}: {first_line(error)}. {NETWORK_ADVICE}"
-                ) from None
+                cause = self.links.diagnosis(nccl.last_warning(), error)
+                raise TpinferError(f"The ranks could not meet at {where}: {cause}") from None
         return store
+
+    def _start_default_group(self, store: Any) -> None:
+        if self.links.cuda:
+            nccl.keep_warnings()
+        backend = "nccl" if self.links.cuda else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=NEVER)
+        self.owns_default_group = True
 
     def _check_devices(self) -> None:
         cards = self.gather(
@@ -120,13 +131,12 @@ class Group:
             raise error
 
     def close(self) -> None:
-        for graphs in self.graphs:
-            graphs.clear()
-        if self.watchdog:
-            self.watchdog.close()
-        if self.owns_default_group and dist.is_initialized():
-            dist.destroy_process_group()
-        self.watchdog = self.memory = self.control = None
+        with self.watchdog.closing() if self.watchdog else nullcontext():
+            for graphs in self.graphs:
+                graphs.clear()
+            if self.owns_default_group and dist.is_initialized():
+                dist.destroy_process_group()
+        self.watchdog = self.queue = self.memory = self.control = None
 
     def wait(self, collective: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Make a call that blocks on other ranks, where the watchdog can see it."""
@@ -145,6 +155,13 @@ class Group:
         finally:
             watchdog.waiting = False
 
+    def launch(self, collective: Callable[..., T], *args: Any) -> T:
+        """As `wait`, for a call on tensors, which on CUDA only joins the GPU's queue."""
+        result = self.wait(collective, *args)
+        if self.queue:
+            self.queue.mark()
+        return result
+
     @contextmanager
     def patiently(self) -> Iterator[None]:
         """Work that takes as long as it takes, such as a download: the others' wait for it is not a stall."""
@@ -160,14 +177,14 @@ class Group:
         """The sum over the ranks, in place if `tensor` is contiguous."""
         if self.size > 1:
             tensor = tensor.contiguous()
-            self.wait(
+            self.launch(
                 self.memory.all_reduce if self.memory and tensor.dtype in native.FORMATS else dist.all_reduce, tensor
             )
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if self.size > 1:
-            self.wait(dist.broadcast, tensor, source)
+            self.launch(dist.broadcast, tensor, source)
         return tensor
 
     def gather(self, value: T) -> list[T]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,15 +19,16 @@ from tpinfer.parallel.slices import SliceReader
 
 #: GPTQ writers store a symmetric zero point as 7 or as 8, eight to a word. Both mean that 8 stands for zero.
 SYMMETRIC_ZEROS = (0x77777777, 0x88888888 - 2**32)
+#: Of each parameter, in bytes, as CUDA's own allocator gives.
+ALIGNMENT = 256
 
 
 def load_share(blueprint: Blueprint, ranks: int, rank: int, device: torch.device) -> Any:
     """The model with this rank's slices in place of whole parameters. `join_ranks` makes it usable."""
     pieces, reader, model = blueprint.pieces, SliceReader(device), blueprint.build()
-    _untie_if_different(blueprint, reader)
     holdings = blueprint.holdings(ranks, rank)
     progress = log.Progress("Loading weights", sum(holding.bytes for holding in holdings.values()), "B")
-    for (name, holding), values in zip(holdings.items(), _allocate(list(holdings.values()), device)):
+    for (name, holding), (values, own_scales) in zip(holdings.items(), _allocate(list(holdings.values()), device)):
         scales = torch.empty(holding.scale_shape, dtype=torch.float32)
         for piece in pieces[name]:
             _fill(values, scales, holding, piece, blueprint, reader)
@@ -36,7 +37,7 @@ def load_share(blueprint: Blueprint, ranks: int, rank: int, device: torch.device
             if holding.packing.format == "int4":
                 values ^= SYMMETRIC_ZEROS[1]  # q - 8 in two's complement, which saves the kernels a subtraction
             owner, _, leaf = name.rpartition(".")
-            internals.set_parameter(model, f"{name}_scale", scales.to(device))
+            internals.set_parameter(model, f"{name}_scale", own_scales.copy_(scales))
             setattr(model.get_submodule(owner), f"{leaf}_packing", holding.packing)
         progress.advance(holding.bytes)
     progress.close()
@@ -52,35 +53,39 @@ def weight_bytes(model: torch.nn.Module) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-def _allocate(holdings: list[Holding], device: torch.device) -> Iterator[Tensor]:
-    """On CPU the weights lie in one region of huge pages, which fills sooner and streams faster than small ones."""
-    counts = [math.prod(holding.shape) for holding in holdings]
-    offsets = [
-        0,
-        *itertools.accumulate(-(-count * own.dtype.itemsize // 64) * 64 for count, own in zip(counts, holdings)),
-    ]
-    region = mmap.mmap(-1, offsets[-1], mmap.MAP_PRIVATE) if device.type == "cpu" else None
+def _allocate(holdings: list[Holding], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each parameter's values and scales, all in one region.
+
+    On a GPU that leaves torch's allocator nothing to round, where a tensor for each would lose hundreds of MiB.
+    """
+    parts = [part for own in holdings for part in ((own.shape, own.dtype), (own.scale_shape, torch.float32))]
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in parts]
+    offsets = [0, *itertools.accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)]
+    take = _host_region(offsets[-1]) if device.type == "cpu" else _card_region(offsets[-1], device)
+    tensors = (
+        take(offset, size).view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype, device=device)
+        for (shape, dtype), offset, size in zip(parts, offsets, sizes)
+    )
+    return zip(tensors, tensors)
+
+
+def _card_region(size: int, device: torch.device) -> Callable[[int, int], Tensor]:
+    region = torch.empty(size, dtype=torch.uint8, device=device)
+    return lambda offset, count: region[offset : offset + count]
+
+
+def _host_region(size: int) -> Callable[[int, int], Tensor]:
+    """In huge pages, which fill sooner and stream faster than small ones."""
+    region = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel built without them
-        if region:
-            region.madvise(mmap.MADV_HUGEPAGE)
-    for holding, count, offset in zip(holdings, counts, offsets):
-        if region and count:
-            # Zeroed whole, so that each thread faults in pages of its own. In small copies they wait on the same one.
-            values = torch.frombuffer(region, dtype=holding.dtype, count=count, offset=offset)
-            yield (values.zero_() if torch.get_num_threads() > 1 else values).view(holding.shape)
-        else:
-            yield torch.empty(holding.shape, dtype=holding.dtype, device=device)
+        region.madvise(mmap.MADV_HUGEPAGE)
 
+    def take(offset: int, count: int) -> Tensor:
+        part = torch.frombuffer(region, dtype=torch.uint8, count=count, offset=offset)
+        # Zeroed whole, so that each thread faults in pages of its own. In small copies they wait on the same one.
+        return part.zero_() if torch.get_num_threads() > 1 else part
 
-def _untie_if_different(blueprint: Blueprint, reader: SliceReader) -> None:
-    """Transformers keeps both ends of a tied pair when the checkpoint holds two different tensors."""
-    for second, first in list(blueprint.tied.items()):
-        if second in blueprint.pieces:
-            a, b = (blueprint.pieces[name][0].values for name in (first, second))
-            runs = ((slice(start, start + 1024),) for start in range(0, a.shape[0], 1024))
-            if not all(torch.equal(reader.view(a, run), reader.view(b, run)) for run in runs):
-                log.note(f"The config ties {second} to {first}, but the checkpoint's two differ, so both are loaded.")
-                del blueprint.tied[second]
+    return take
 
 
 def _fill(

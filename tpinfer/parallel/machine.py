@@ -10,6 +10,7 @@ import torch
 
 from tpinfer.errors import InputError
 from tpinfer.log import plural
+from tpinfer.parallel import driver
 from tpinfer.place import Place, under_srun
 
 
@@ -25,6 +26,7 @@ def choose_device(place: Place, wanted: str) -> torch.device:
     gpus = gpu_count(wanted)
     if not gpus:
         return torch.device("cpu")
+    driver.require_match()
     if gpus == 1 and under_srun() and "RANK" not in os.environ:
         return torch.device("cuda", 0)  # with --gpus-per-task=1, every rank sees its own card as the only one
     check_enough_gpus(place.local_size, gpus)

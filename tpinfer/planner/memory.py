@@ -18,6 +18,8 @@ from tpinfer.planner.target import CUDA_CONTEXT_BYTES, Target
 GRAPH_POOL_BYTES, TAPE_BYTES = 256 * MIB, 16 * MIB
 #: cuBLAS and Triton workspaces and the allocator's rounding; then NCCL's buffers.
 CUDA_WORKSPACE_BYTES, NCCL_BYTES = 512 * MIB, 384 * MIB
+#: The share of a card that a growing cache leaves free, against fragmentation and errors in the estimates.
+HELD_BACK = 0.05
 #: On CPU: library code that is paged in by running, thread stacks, and the allocator's slack.
 HOST_RUNTIME_BYTES = 80 * MIB
 #: The part of the checkpoint that is mapped while loading.
@@ -85,7 +87,8 @@ class _Shard:
 
 
 @functools.lru_cache(maxsize=256)
-def _shard(blueprint: Blueprint, ranks: int, rank: int) -> _Shard:
+def _shard(blueprint: Blueprint, ranks: int, rank: int, tied: int) -> _Shard:
+    """`tied` counts the tied parameters, so that finding a pair to differ gives a new plan."""
     shares, item = blueprint.shares(ranks, rank), blueprint.dtype.itemsize
     per_token = per_state = 0
     for share in shares:
@@ -103,19 +106,23 @@ def _shard(blueprint: Blueprint, ranks: int, rank: int) -> _Shard:
 
 
 def make_plan(family: Family, job: Job, target: Target) -> Plan:
-    shards = [_shard(family.blueprint, target.ranks, rank) for rank in range(target.ranks)]
+    shards = [_shard(family.blueprint, target.ranks, rank, len(family.blueprint.tied)) for rank in range(target.ranks)]
     for graph_bytes in (GRAPH_POOL_BYTES if target.cuda else TAPE_BYTES, 0) if job.graphs else (0,):
         ranks = tuple(
             _rank_plan(family, job, target, shard, graph_bytes, limit) for shard, limit in zip(shards, target.limits)
         )
         if all(rank.spare_bytes >= 0 for rank in ranks):
             break
-    return Plan(
-        job,
-        target,
-        ranks,
-        job.slots + min(rank.spare_bytes // shard.bytes_per_token for rank, shard in zip(ranks, shards)),
-    )
+    more_slots = min(_growth_bytes(rank, target) // shard.bytes_per_token for rank, shard in zip(ranks, shards))
+    return Plan(job, target, ranks, job.slots + more_slots)
+
+
+def _growth_bytes(rank: RankPlan, target: Target) -> int:
+    return rank.spare_bytes - (int(HELD_BACK * rank.limit_bytes) if target.cuda else 0)
+
+
+def cuda_reserve(ranks: int) -> int:
+    return CUDA_CONTEXT_BYTES + CUDA_WORKSPACE_BYTES + (NCCL_BYTES if ranks > 1 else 0)
 
 
 def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, graph_bytes: int, limit: int) -> RankPlan:
@@ -129,7 +136,7 @@ def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, graph_by
         _vision_bytes(family, job, target, shard.rank),
     )
     if target.cuda:
-        reserve = CUDA_CONTEXT_BYTES + CUDA_WORKSPACE_BYTES + NCCL_BYTES * (target.ranks > 1)
+        reserve = cuda_reserve(target.ranks)
     else:
         reserve = target.resident + max(HOST_RUNTIME_BYTES, HOST_LOADING_BYTES - kv_bytes - activations - vision)
     return RankPlan(

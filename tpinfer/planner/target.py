@@ -6,7 +6,7 @@ import torch
 
 from tpinfer.log import GIB, MIB
 from tpinfer.options import EngineOptions
-from tpinfer.parallel import machine
+from tpinfer.parallel import driver, machine
 
 #: What a CUDA context holds before torch allocates anything.
 CUDA_CONTEXT_BYTES = 512 * MIB
@@ -36,6 +36,7 @@ def capped(free: int, total: int, options: EngineOptions) -> int:
 
 def card_limit(index: int, options: EngineOptions) -> int:
     """What is free now, so that someone else's job is noticed, plus what this process itself holds there."""
+    driver.require_match()
     free, total = torch.cuda.mem_get_info(index)
     return capped(min(total, free + CUDA_CONTEXT_BYTES + torch.cuda.memory_reserved(index)), total, options)
 

@@ -1,0 +1,110 @@
+"""The real commands, on real ranks, down the CUDA branches."""
+
+import json
+
+import pytest
+import torch
+
+import tpinfer
+from tests.simulator import environment
+from tests.support import clips, oracle, standins
+from tests.support.engines import GREEDY
+from tests.support.quantise import quantise
+from tests.support.ranks import ROOT, on_ranks, run, shell
+
+FLAGS = ("--max-tokens", 5, "--temperature", 0, "--ignore-eos", "--json")
+QUESTION = "What happens?"
+
+
+def assert_fast_path(outcome):
+    assert outcome.code == 0, outcome.err
+    assert "(cuda)" in outcome.err and "slower torch kernels" not in outcome.err
+    assert "without CUDA graphs" not in outcome.err and "no room for graphs" not in outcome.err
+
+
+def test_the_main_job_on_eight_cards_gives_stocks_answer(moe, tmp_path):
+    """On footage if there is some beside the checkout, and otherwise on H.264 that is made here."""
+    video = ROOT.parent / "shared/media/nasa_13013.mp4"
+    if not video.exists():
+        video = clips.write_video(tmp_path / "video.mp4", (clips.noise(320, 180, seed) for seed in range(130)))
+    launcher = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=8", "-m", "tpinfer")
+    env = environment("3090", 8) | {"TPINFER_MODEL": str(moe)}
+    outcome = shell(*launcher, video, "--prompt", QUESTION, "--max-frames", 6, "--verbose", *FLAGS, env=env)
+    assert_fast_path(outcome)
+    assert "on 8 ranks (cuda)" in outcome.err and "Kernels: triton" in outcome.err
+    assert "Recorded CUDA graphs for 1 sequence" in outcome.err
+    oracle.assert_same(outcome.json, oracle.answer(moe, oracle.ask(QUESTION, video), outcome.json))
+
+
+def answer_and_count(folder, messages, options):
+    from tests.simulator import runtime, stream, triton_driver
+
+    with tpinfer.Engine(folder, **options) as engine:
+        result = engine.generate(messages, **GREEDY).to_dict()
+    return result, stream.replays, set(triton_driver.launches), runtime.contexts
+
+
+@pytest.mark.parametrize(
+    ("card", "ranks", "name", "dtype", "tolerance"),
+    [
+        ("turing", 2, "qwen3_vl_moe", "float16", 0.05),
+        ("h100", 3, "qwen3_5_moe", "float32", 1e-3),
+        ("3090", 1, "internvl", "float32", 1e-3),
+    ],
+)
+def test_video_gives_stocks_answer_with_kernels_and_graphs(card, ranks, name, dtype, tolerance, standin, clip):
+    folder, messages = standin(name), oracle.ask(QUESTION, clip)
+    options = {"dtype": dtype, "max_num_batched_tokens": 100}
+    outcomes = on_ranks(ranks, answer_and_count, folder, messages, options, env=environment(card, ranks))
+    for rank, (result, replays, launched, contexts) in enumerate(outcomes):
+        oracle.assert_same(result, oracle.answer(folder, messages, result), tolerance)
+        assert replays == GREEDY["max_tokens"] - 2  # after prefill, and the step that is recorded
+        assert launched >= {"attend_part", "grouped_matmul"} and contexts == {rank}
+
+
+@pytest.mark.parametrize(("card", "form"), [("3090", "fp8"), ("turing", "gptq8")])
+def test_packed_weights_equal_the_same_values_as_floats(card, form, tmp_path):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 384, "num_experts": 4, "num_experts_per_tok": 2}
+    source = standins.write(tmp_path / "source", *standins.qwen3_5_moe(**sizes))
+    quantise(source, tmp_path / "packed", tmp_path / "floats", form)
+    outcome = run(2, "--prompt", QUESTION, "--model", tmp_path / "packed", *FLAGS, env=environment(card, 2))
+    assert_fast_path(outcome)
+    oracle.assert_same(outcome.json, oracle.answer(tmp_path / "floats", oracle.ask(QUESTION), outcome.json))
+
+
+def test_a_batch_padded_to_graph_sizes_gives_stocks_answers(standin, pictures, tmp_path):
+    folder = standin("qwen3_5")
+    questions = [oracle.ask("One", pictures[0]), oracle.ask("Two"), oracle.ask("And three", pictures[1])]
+    rows = [{"id": index, "messages": messages, "max_tokens": 7 - index} for index, messages in enumerate(questions)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = ("--model", folder, "--output", tmp_path / "out.jsonl", "--max-num-batched-tokens", 128, *FLAGS)
+    assert_fast_path(run(2, "batch", tmp_path / "rows.jsonl", *flags, env=environment("h100", 2)))
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    results = {int(line["id"]): line for line in lines if "token_ids" in line}
+    for index, messages in enumerate(questions):
+        oracle.assert_same(results[index], oracle.answer(folder, messages, results[index]))
+
+
+def test_verify_checks_the_setup_and_the_graphs_and_gives_speeds(moe, clip):
+    outcome = run(2, "verify", clip, "--model", moe, "--dtype", "bfloat16", "--json", env=environment("3090", 2))
+    assert_fast_path(outcome)
+    report = outcome.json
+    assert report["agrees"] and report["stages"][-1]["name"] == "graphs" and report["error"] is None
+    checks = {check["name"]: check["detail"] for check in report["setup"]}
+    assert list(checks) == ["driver", "visible devices", "shared memory", "peer access"]
+    assert "0 of 1 pair" in checks["peer access"] and "RTX 3090 (sm_86)" in report["devices"][1]
+    assert list(report["all_reduce_microseconds"]) == ["4 KiB", "8 MiB", "64 MiB"]
+    assert len(report["speeds"]) == 4 and len(report["speeds"]["memory_gb_per_second"]) == 2
+
+
+def generate_with_stock_loop(folder, messages):
+    model = tpinfer.load_model(folder)
+    assert {parameter.device for parameter in model.parameters()} == {torch.device("cuda", torch.cuda.current_device())}
+    inputs = oracle.inputs_for(oracle.tf.AutoProcessor.from_pretrained(folder), messages, []).to(model.device)
+    return model.generate(**inputs, max_new_tokens=4, do_sample=False, eos_token_id=None)[0, -4:].tolist()
+
+
+def test_load_model_generates_stocks_tokens(moe):
+    messages = oracle.ask(QUESTION)
+    first, second = on_ranks(2, generate_with_stock_loop, moe, messages, env=environment("h100", 2))
+    assert first == second == oracle.answer(moe, messages, {"media": [], "token_ids": first})["token_ids"]

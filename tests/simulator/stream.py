@@ -1,0 +1,101 @@
+"""The card's queue of work. Work runs at once, unless it is being captured into a graph or the card has hung."""
+
+import threading
+import weakref
+from contextlib import contextmanager
+
+import torch
+
+#: The graph that is being captured.
+capture = None
+#: Whether work on the card will never finish, so that a host which waits for it waits for ever.
+hung = False
+replays = 0
+
+
+def launch(work, tensors):
+    """Run `work`, which touches only the memory of `tensors`."""
+    if capture is None:
+        work()
+    else:
+        capture.record(work, tensors)
+
+
+def synchronize(what="synchronize"):
+    if capture is not None:
+        raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({what})")
+    if hung:
+        threading.Event().wait()
+
+
+class Event:
+    def __init__(self, **_):
+        self.finishes = True
+
+    def record(self, stream=None):
+        if capture is not None:
+            raise RuntimeError("An event that is recorded in a capture cannot be waited for by the host")
+        self.finishes = not hung
+
+    def query(self):
+        return self.finishes
+
+    def synchronize(self):
+        if not self.finishes:
+            threading.Event().wait()
+
+
+class Pool:
+    """Graphs that share a pool share their buffers, so a replay of one spoils the results of the others."""
+
+    def __init__(self):
+        self.graphs, self.used_before = weakref.WeakSet(), False
+
+
+class Graph:
+    def __init__(self):
+        self.work, self.pool = [], None
+        self.buffers = {}  # allocated in the capture, and kept by the pool: values by their block's id
+        self.borrowed = {}  # allocated before it, and kept by nobody
+
+    def allocated(self, tensor):
+        self.buffers[id(tensor.block)] = tensor.values
+
+    def record(self, work, tensors):
+        self.work.append(work)
+        for tensor in tensors:
+            if id(tensor.block) not in self.buffers:
+                self.borrowed[id(tensor.block)] = weakref.ref(tensor.block)
+
+    def replay(self):
+        global replays
+        if any(block() is None for block in self.borrowed.values()):
+            raise RuntimeError("CUDA error: an illegal memory access: the graph uses a buffer that has been freed")
+        replays += 1
+        with torch.inference_mode():
+            for graph in self.pool.graphs:
+                for values in graph.buffers.values():
+                    spoil(values)
+            for work in self.work:
+                work()
+
+
+@contextmanager
+def capturing(graph, pool=None, **_):
+    global capture
+    synchronize()
+    graph.pool = pool = pool or Pool()
+    if pool.used_before and not pool.graphs:
+        raise RuntimeError("use_count > 0 INTERNAL ASSERT FAILED: a pool cannot outlive its last graph")
+    pool.graphs.add(graph)
+    pool.used_before, capture = True, graph
+    try:
+        yield
+    finally:
+        capture = None
+
+
+def spoil(values):
+    """Memory that nothing has written holds NaN, or -1, so that reading it shows."""
+    values.untyped_storage().fill_(255)
+    return values
