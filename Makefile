@@ -30,4 +30,4 @@ lint: install
 	$(BIN)/shellcheck .ci/run launch/* slurm/*
 
 gpu-check: install
-	$(BIN)/python -m benchmarks.gpu_check
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

@@ -15,6 +15,10 @@ MIB = 2**20
 GRANITE, SMOLVLM = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
+class Failed(SystemExit):
+    """A measured command failed. Unless it is caught, the benchmark ends with its message."""
+
+
 @dataclass
 class Measured:
     result: dict  # the last line of JSON that it printed
@@ -49,7 +53,7 @@ def measure(command, env=None, watch_memory=False, codes=(0,)):
         out.seek(0), err.seek(0)
         lines = [line for line in out if line.startswith("{")]
         if code not in codes or not lines:
-            sys.exit(f"{' '.join(command)[:300]} failed:\n{err.read()[-8000:]}")
+            raise Failed(f"{' '.join(command)[:300]} failed:\n{err.read()[-8000:]}")
     return Measured(json.loads(lines[-1]), started, seconds, [peak for _, peak in sorted(peaks.items())])
 
 

@@ -1,113 +1,81 @@
-"""The GPU tests, and then a full-size Qwen3-VL-30B-A3B against stock on one 80 GB card, with random weights.
+"""The GPU tests, and then the main job: three minutes of video on every visible card, beside stock Transformers.
 
-python -m benchmarks.gpu_check [--layers 48] [--device cuda]
+python -m benchmarks.gpu_check [--model ID_OR_DIR | --random-layers N] [--video FILE] [--seconds 180]
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
-import time
-from statistics import median
-from unittest.mock import patch
+from pathlib import Path
 
 import torch
-from accelerate.utils import release_memory
 
-import tpinfer
 from benchmarks import real_widths
-from benchmarks.ceilings import ceilings, work_for_one_token
-from benchmarks.common import table
-from benchmarks.peers import Clock
-from tests.support import standins
-from tests.support.engines import family_of, prompt_of
-from tpinfer.parallel import internals
+from benchmarks.common import Failed, measure, table, tpinfer
+from benchmarks.speed import PEERS, figures
+from tests.support import clips
 
-PROMPT, TOKENS = "The quick brown fox jumps over the lazy dog. " * 45, 64
+MODEL, QUESTION, TOKENS = "Qwen/Qwen3-VL-30B-A3B-Instruct", "Describe this video.", 64
+HEADER = ["", "prompt tokens", "first token, s", "decode, tokens/s", "start to first token, s", "whole command, s"]
 
 
-def random_model(blueprint, ranks, rank, device):
-    """Takes the place of `load_share`."""
-    model = blueprint.build()
-    for name, holding in blueprint.holdings(ranks, rank).items():
-        internals.set_parameter(model, name, torch.empty(holding.shape, dtype=holding.dtype, device=device))
-    standins.randomise(model.named_parameters())
-    return model.to(device)
+def draw_video(path, seconds):
+    """720p at four frames a second, which is twice what the model samples."""
+    frames = (clips.noise(1280, 720, seed // 8) for seed in range(4 * seconds))
+    return clips.write_video(path, frames, rate=4, options={"preset": "ultrafast"})
 
 
-def timed(generate):
-    """Medians of the time to the first token and of the decode rate, after a run to warm up."""
-    runs = [generate() for _ in range(4)][1:]
-    return median(first for first, _ in runs), (TOKENS - 1) / median(decode for _, decode in runs)
+def run_tpinfer(work, cards):
+    flags = ("--prompt", QUESTION, "--max-tokens", TOKENS, "--ignore-eos", "--temperature", 0)
+    run = measure(tpinfer(cards, work["video"], "--model", work["model"], *flags))
+    return figures(work, run, run.seconds - run.result["seconds"]["decode"])
 
 
-def time_stock(family, ids, device):
-    model = random_model(family.blueprint, 1, 0, device)
-
-    def generate():
-        clock, started = Clock(), time.time()
-        model.generate(ids.to(device), max_new_tokens=TOKENS, min_new_tokens=TOKENS, do_sample=False, streamer=clock)
-        return clock.times[1] - started, clock.times[-1] - clock.times[1]
-
-    return timed(generate)
+def run_stock(work, cards):
+    """As a user would load it: spread over the cards by `device_map`, with its own choice of kernels."""
+    run = measure([sys.executable, PEERS, json.dumps(work | {"peer": "stock", "dtype": "auto", "device": "auto"})])
+    return figures(work, run, run.result["first_token_at"] - run.started)
 
 
-def time_tpinfer(folder, device):
-    with (
-        patch("tpinfer.engine.session.load_share", random_model),
-        patch("tpinfer.parallel.hub.fetch_weights"),
-        tpinfer.Engine(folder, dtype="bfloat16", device=device) as engine,
-    ):
-
-        def generate():
-            seconds = engine.generate(PROMPT, max_tokens=TOKENS, ignore_eos=True, temperature=0).seconds
-            return seconds["first_token"], seconds["decode"]
-
-        return timed(generate)
+def compare(work, cards):
+    """Prints the table, and says whether tpinfer ran. Stock often runs out of memory, which is a result too."""
+    rows, failed = [], []
+    for name, contender in (("tpinfer, first run", run_tpinfer), ("tpinfer", run_tpinfer), ("stock", run_stock)):
+        try:
+            found = contender(work, cards)
+        except Failed as failure:
+            print(failure, file=sys.stderr)
+            failed.append(contender)
+            rows.append([name, "failed", "", "", "", ""])
+            continue
+        times = (f"{found[key]:.1f}" for key in ("first", "decode", "start", "whole"))
+        rows.append([name, f"{found['prompt']:,}", *times])
+    print(f"{work['model']} on {cards} × {torch.cuda.get_device_name()}")
+    table(HEADER, rows)
+    return run_tpinfer not in failed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=48, help="fewer, for a smaller card")
-    parser.add_argument("--device", default="cuda", help="cpu tries out this script itself")
-    options, started = parser.parse_args(), time.time()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("This needs a GPU, and torch sees none.")
-    failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/test_cuda.py"]).returncode
-    bandwidth, rate = ceilings(options.device)
-    release_memory()
-    with tempfile.TemporaryDirectory() as folder:
-        for part in real_widths.qwen3_vl_30b(options.layers):
-            part.save_pretrained(folder)
-        family = family_of(folder, dtype="bfloat16")
-        ids = torch.from_numpy(prompt_of(family, PROMPT).ids).long()[None]
-        own, stock = time_tpinfer(folder, options.device), time_stock(family, ids, options.device)
-    size, operations = work_for_one_token(family.blueprint.skeleton, ids.shape[1])
-    card = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    print(
-        f"{card}: {bandwidth / 1e9:.0f} GB/s, {rate / 1e12:.1f} TFLOP/s. "
-        f"{options.layers} layers, {ids.shape[1]} tokens in."
-    )
-    prefill, stock_prefill = ids.shape[1] / own[0], ids.shape[1] / stock[0]
-    rows = [
-        [
-            "decode",
-            f"{own[1]:.1f}",
-            f"{stock[1]:.1f}",
-            f"{own[1] / stock[1]:.2f}× (5×)",
-            f"{own[1] * size / bandwidth:.0%} (50%)",
-        ],
-        [
-            "prefill",
-            f"{prefill:.0f}",
-            f"{stock_prefill:.0f}",
-            f"{prefill / stock_prefill:.2f}× (1.5×)",
-            f"{prefill * operations / rate:.0%}",
-        ],
-    ]
-    table(["tokens/s", "tpinfer", "stock", "ratio (target)", "of the ceiling (target)"], rows)
-    print(f"{time.time() - started:.0f} s in all.")
-    sys.exit(failed)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--random-layers", type=int, help="with no hub: the 30B's widths, at 1.2 GiB of disk a layer")
+    parser.add_argument("--video", help="else one is drawn")
+    parser.add_argument("--seconds", type=int, default=180, help="of the drawn video")
+    parser.add_argument("--skip-tests", action="store_true")
+    options, cards = parser.parse_args(), torch.cuda.device_count()
+    if not cards:
+        sys.exit("This needs a GPU, and torch sees none. `make card-check` runs the CUDA path without one.")
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/test_cuda.py"]
+    tests_pass = options.skip_tests or subprocess.run(tests).returncode == 0
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, model = Path(temporary), options.model
+        if options.random_layers:
+            model = real_widths.write(folder / "model", *real_widths.qwen3_vl_30b(options.random_layers))
+        video = options.video or draw_video(folder / "video.mp4", options.seconds)
+        ran = compare({"model": str(model), "video": str(video), "prompts": [QUESTION], "tokens": TOKENS}, cards)
+    sys.exit(0 if tests_pass and ran else 1)
 
 
 if __name__ == "__main__":

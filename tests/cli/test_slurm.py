@@ -40,8 +40,8 @@ def test_a_job_needs_only_a_partition_and_an_account(script, ranks, command, moe
     assert not (tmp_path / "pwned").exists()
 
 
-def test_plain_srun_with_a_gpu_for_each_task(command, moe):
-    srun = ("srun", "-p", "main", "--nodes=2", "--ntasks=3", "--gpus-per-task=1")
+def test_plain_srun_with_a_task_for_each_rank(command, moe):
+    srun = ("srun", "-p", "main", "--nodes=2", "--ntasks=3", "--gpus-per-node=2")
     assert (
         len(command(*srun, sys.executable, "-m", "tpinfer", *ASK, "--model", moe, "--device", "cpu").json["ranks"]) == 3
     )

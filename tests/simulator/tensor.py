@@ -106,7 +106,7 @@ def call(func, args, kwargs, index):
             return func(*_unwrap(args), **_unwrap(kwargs))
         index, kwargs = runtime.use(kwargs["device"]), kwargs | {"device": CPU}
     given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, CardTensor)]
-    work = functools.partial(IMPLEMENTATIONS.get(func, func), *_unwrap(args), **_unwrap(kwargs))
+    work = functools.partial(func, *_unwrap(args), **_unwrap(kwargs))
     if func._schema.is_mutable:
         stream.launch(work, given)
         return _written(func, args, kwargs)
@@ -162,10 +162,6 @@ def _wrap(tree, index):
 
 def _unwrap(tree):
     return tree_map_only(CardTensor, lambda tensor: tensor.values, tree)
-
-
-#: Operations that have a kernel on CUDA alone, in terms of those that the CPU has.
-IMPLEMENTATIONS = {}
 
 
 def _from_python(make):

@@ -17,8 +17,8 @@ from torch import Tensor
 from tpinfer import log
 from tpinfer.errors import InputError, Stopped, TpinferError
 from tpinfer.kernels import native
-from tpinfer.options import ModelOptions
 from tpinfer.log import MIB
+from tpinfer.options import ModelOptions
 from tpinfer.parallel import machine, nccl, shared_memory
 from tpinfer.parallel.device_queue import DeviceQueue
 from tpinfer.parallel.watchdog import JOIN_SECONDS, STALL_SECONDS, Peer, Watchdog, deadline
