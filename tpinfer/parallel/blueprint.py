@@ -121,7 +121,7 @@ class Blueprint:
         return checkpoint.match(self.skeleton, checkpoint.read_headers(self.files.weight_files()), self.quantization)
 
     def untie_if_different(self) -> bool:
-        """Transformers keeps both ends of a tied pair if the checkpoint holds two different tensors. Says if it does."""
+        """Transformers keeps both ends of a tied pair if the checkpoint holds two different tensors. True if so."""
         if not self.tied or self.ties_checked or not self.files.has_weights():
             return False
         self.ties_checked = True
