@@ -85,8 +85,9 @@ def test_a_batch_padded_to_graph_sizes_gives_stocks_answers(standin, pictures, t
         oracle.assert_same(results[index], oracle.answer(folder, messages, results[index]))
 
 
-def test_verify_checks_the_setup_and_the_graphs_and_gives_speeds(moe, clip):
-    outcome = run(2, "verify", clip, "--model", moe, "--dtype", "bfloat16", "--json", env=environment("3090", 2))
+def test_verify_checks_the_setup_and_the_graphs_and_gives_speeds(standin, clip):
+    flags = ("--model", standin("qwen3_vl"), "--dtype", "bfloat16", "--json")
+    outcome = run(2, "verify", clip, *flags, env=environment("3090", 2))
     assert_fast_path(outcome)
     report = outcome.json
     assert report["agrees"] and report["stages"][-1]["name"] == "graphs" and report["error"] is None

@@ -37,7 +37,7 @@ def test_a_batch_sizes_its_cache_from_what_is_free_and_holds_some_back(copy_of, 
     """The libraries take 1 GiB more than the plan allows for, and the rows would fill more than the card."""
     folder, total, libraries = copy_of("qwen3_vl"), 2400 * MIB, 1536 * MIB
     standins.edit_json(folder / "generation_config.json", eos_token_id=list(range(293)))
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"Row {n}"}) + "\n" for n in range(64)))
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"id": n, "prompt": "Hi"}) + "\n" for n in range(64)))
     flags = ("--output", tmp_path / "out.jsonl", "--max-tokens", 30_000, "--max-num-seqs", 64, "--kernels", "torch")
     env = environment("3090", 1, memory=total, libraries=libraries)
     outcome = run(1, "batch", tmp_path / "rows.jsonl", "--model", folder, *flags, "--json", env=env)

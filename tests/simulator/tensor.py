@@ -4,6 +4,7 @@ import functools
 import warnings
 
 import torch
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.simulator import memory, runtime, stream
@@ -22,6 +23,8 @@ READS = {
     *("_unique2", "unique_dim", "unique_consecutive"),
 }
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+#: Calls that can take float16 and give float32, which only their CUDA kernels do.
+WIDENING = {aten._softmax.default, aten._log_softmax.default}
 PRODUCTS = {"mm", "addmm", "bmm"}
 
 
@@ -63,6 +66,8 @@ class CardTensor(torch.Tensor):
         if func is aten._to_copy.default and kwargs.get("device") == CPU:
             stream.synchronize("a copy to the host")
             return func(args[0].values, **kwargs)
+        if func in WIDENING and args[2]:
+            return func(args[0].float(), args[1], False)
         index = _one_card(func, args, kwargs)
         if func.is_view:
             with torch.inference_mode(args[0].is_inference()):
@@ -190,6 +195,7 @@ def install():
             packet, _, overload = name.partition(".")
             func = getattr(getattr(aten, packet), overload or "default")
             _library.impl(name, lambda *args, func=func, **kwargs: call(func, args, kwargs, None), "CUDA")
+    _device_constructors()  # torch notes once which functions obey `with torch.device`, and must note its own
     torch.tensor, torch.as_tensor, torch.empty = _from_python(torch.tensor), _from_python(torch.as_tensor), _unpinned
     # Module.to would otherwise swap a parameter's insides for those of a tensor of another class.
     torch._has_compatible_shallow_copy_type = lambda old, new: old is new or not (old.is_cuda or new.is_cuda)

@@ -159,7 +159,8 @@ class Watchdog:
                     self._blame(rank, f"has been silent for {limit:g} s. It is frozen, or its host cannot be reached")
                 if beat.done and beat.collectives < own.collectives and waited >= 1:
                     self._blame(rank, "has exited while the others wait for it. Every rank must make the same calls")
-            if waited >= limit + 1:  # silence, the surer sign, gets its turn first
+            # Silence, the surer sign, gets its turn first. A suspicious rank has an error of its own to report.
+            if waited >= limit + 1 and not self.suspicious:
                 self._end_stall(own, beats, limit)
         if not self.left.wait(self.timeout):
             message = f"NCCL did not shut down in {self.timeout:g} s for {self.name(self.rank)}. {self._diagnosis()}"
