@@ -38,7 +38,8 @@ def test_a_batch_sizes_its_cache_from_what_is_free_and_holds_some_back(copy_of, 
     folder, total, libraries = copy_of("qwen3_vl"), 2400 * MIB, 1536 * MIB
     standins.edit_json(folder / "generation_config.json", eos_token_id=list(range(293)))
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"id": n, "prompt": "Hi"}) + "\n" for n in range(64)))
-    flags = ("--output", tmp_path / "out.jsonl", "--max-tokens", 30_000, "--max-num-seqs", 64, "--kernels", "torch")
+    flags = ("--output", tmp_path / "out.jsonl", "--max-tokens", 30_000, "--max-num-seqs", 64, "--enforce-eager")
+    flags += ("--kernels", "torch")
     env = environment("3090", 1, memory=total, libraries=libraries)
     outcome = run(1, "batch", tmp_path / "rows.jsonl", "--model", folder, *flags, "--json", env=env)
     assert outcome.code == 0 and outcome.json["answered"] == 64, outcome.err
