@@ -6,8 +6,8 @@ from pathlib import Path
 from benchmarks.common import table
 from tests.support.engines import family_of
 from tpinfer.log import GIB
+from tpinfer.model.partition import most_ranks
 from tpinfer.options import EngineOptions, Sampling
-from tpinfer.parallel.partition import most_ranks
 from tpinfer.planner.advice import Case
 from tpinfer.planner.target import Target
 

@@ -13,7 +13,7 @@ from tests.support import clips
 SAMPLE = """
 import json, sys, time, torch
 from tpinfer.media import open_media
-from tpinfer.parallel import machine
+from tpinfer.distributed import machine
 before, started = machine.resident_bytes(), time.perf_counter()
 clip = open_media(sys.argv[1])
 assert sum(1 for _ in clip.read(clip.sample(clip.stretch(None, None), 64))) == 64

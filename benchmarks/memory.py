@@ -16,7 +16,8 @@ from tests.support.engines import family_of
 #: Growth is counted from just before the load, so that the interpreter and its libraries are left out.
 LOAD = """
 import json, sys, torch, tpinfer.engine.engine
-from tpinfer.parallel import group, load, machine
+from tpinfer.distributed import machine
+from tpinfer.model import group, load
 before = machine.settled_bytes()
 model = tpinfer.load_model(sys.argv[1], device="cpu")
 ranks = group.joined().gather((load.weight_bytes(model), machine.peak_bytes(model.device) - before))

@@ -31,11 +31,11 @@ STORY = (
 
 def text_of(family, tokens, opening=""):
     """Text that comes to exactly so many tokens with the chat template around it."""
-    ids = family.tokenizer.encode(opening + STORY * 20)
+    ids = family.prompter.tokenizer.encode(opening + STORY * 20)
     return next(
         text
         for count in range(tokens, 0, -1)
-        if len(prompt_of(family, text := family.tokenizer.decode(ids[:count]))) <= tokens
+        if len(prompt_of(family, text := family.prompter.tokenizer.decode(ids[:count]))) <= tokens
     )
 
 

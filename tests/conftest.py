@@ -8,7 +8,7 @@ from transformers.utils.logging import disable_progress_bar
 from tests.support import clips, standins
 from tests.support.ranks import ROOT
 from tpinfer.errors import InputError
-from tpinfer.parallel import hub
+from tpinfer.model import hub
 
 disable_progress_bar()
 

@@ -23,7 +23,7 @@ CARDS = {
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_kernels_match_their_twins(dtype):
+def test_kernels_match_their_references(dtype):
     kernels, cause = select(torch.device("cuda"), dtype)
     assert cause is None
     for form in (None, "fp8", "int4"):

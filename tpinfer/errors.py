@@ -12,7 +12,7 @@ class TpinferError(Exception):
     """Something went wrong while running. The message is written for the user."""
 
     exit_code = 1
-    #: True when every rank is raising this same error, so that the group is still usable.
+    #: True when every rank is raising this same error, so that they are still in step.
     shared = False
 
 
@@ -44,6 +44,13 @@ class Stopped(TpinferError):
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def explained(error: BaseException) -> TpinferError:
+    """Any error as one of tpinfer's, which can be sent to the other ranks and shown in a line."""
+    if isinstance(error, TpinferError):
+        return error
+    return TpinferError(f"{type(error).__name__}: {first_line(error)} (--verbose shows where)")
 
 
 @contextmanager

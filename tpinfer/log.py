@@ -59,21 +59,21 @@ def plural(count: int, noun: str) -> str:
 class Progress:
     """A bar on a terminal. In a log, a plain line at the start and then one every ten seconds."""
 
-    def __init__(self, label: str, total: int, unit: str) -> None:
+    def __init__(self, label: str, total: int, unit: str, shown: bool = True) -> None:
         self.style: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": total >= 10_000}
-        self.label, self.done = label, 0
+        self.label, self.done, self.shown = label, 0, shown
         self.started = self.logged = time.monotonic()
         self.bar = None
-        if shows_bars():
+        if shown and shows_bars():
             self.bar = tqdm(desc=label, leave=False, dynamic_ncols=True, **self.style)
-        else:
+        elif shown:
             note(f"{label}: {size_text(total) if unit == 'B' else plural(total, unit)}")
 
     def advance(self, count: int = 1) -> None:
         self.done += count
         if self.bar is not None:
             self.bar.update(count)
-        elif (now := time.monotonic()) - self.logged >= LOG_INTERVAL:
+        elif self.shown and (now := time.monotonic()) - self.logged >= LOG_INTERVAL:
             self.logged = now
             form = "{percentage:.0f}% ({n_fmt}/{total_fmt}), {remaining} left"
             meter = tqdm.format_meter(self.done, elapsed=now - self.started, bar_format=form, **self.style)

@@ -142,8 +142,24 @@ class EngineOptions(Options):
     gpu_memory_utilization: float | None = option(fraction, "F", "the same, as a fraction of the card's total")
     skip_memory_check: bool = switch("run although the plan says that the job does not fit")
     max_model_len: int | None = option(count, "TOKENS", "limit on prompt plus answer, and what the plan reserves")
-    max_num_batched_tokens: int | None = option(count, "N", "tokens in a prefill chunk (2048 on GPU, 512 on CPU)")
+    max_total_tokens: int | None = option(count, "TOKENS", "most tokens in the KV cache, over all requests")
+    max_num_batched_tokens: int | None = option(count, "N", "tokens in a prefill step (2048 on GPU, 512 on CPU)")
     enforce_eager: bool = switch("use no CUDA graphs, nor their counterpart on CPU")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_total_tokens and (self.max_model_len or 0) > self.max_total_tokens:
+            raise InputError(
+                f"--max-model-len {self.max_model_len:,} is more than --max-total-tokens {self.max_total_tokens:,}, "
+                "so the cache could not hold one such request."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConcurrencyOptions(Options):
+    """Concurrency"""
+
+    max_num_seqs: int = option(count, "N", "requests answered at once (16)", 16)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from tests.support.ranks import on_ranks, run, start, until
 from tests.support.server import serving
 from tpinfer.batch.results import ResultsFile
 from tpinfer.engine.runner import Runner
-from tpinfer.families.qwen import Qwen3VL
+from tpinfer.families.qwen import QwenEncoder
 
 
 def write_rows(folder, rows):
@@ -39,9 +39,9 @@ def alone(folder, rows):
 
 def count_work():
     """Says on stderr what was encoded, and how large each decode step was."""
-    encode, decode = Qwen3VL.encode, Runner.decode
-    Qwen3VL.encode = lambda *args: os.write(2, b"[encode]") and encode(*args)
-    Runner.decode = lambda self, batch, *rest: os.write(2, b"[%d]" % len(batch)) and decode(self, batch, *rest)
+    encode, decode = QwenEncoder.encode, Runner.decode
+    QwenEncoder.encode = lambda *args: os.write(2, b"[encode]") and encode(*args)
+    Runner.decode = lambda self, batch, *rest: os.write(2, b"[%d]" % len(batch.tokens)) and decode(self, batch, *rest)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("qwen3_vl_moe", 2), ("qwen3_5_moe", 3)])
@@ -70,9 +70,8 @@ def test_every_row_equals_itself_alone_and_a_shared_video_is_encoded_once(
     for key, expected in on_ranks(1, alone, standin(name), rows)[0].items():
         oracle.assert_same(results(tmp_path)[key], expected)
         assert results(tmp_path)[key].keys() == {"id", "format_version", "made_from", *expected}
-    assert (
-        outcome.err.count("[encode]") == 4 * 5 + 1
-    )  # five pairs each for clip, its other settings, twin, and the last row
+    # Five pairs each for the clip, its other settings and its twin, and the last row's picture.
+    assert outcome.err.count("[encode]") == 3 * 5 + 1
     assert "[4]" in outcome.err and "[5]" not in outcome.err
 
 

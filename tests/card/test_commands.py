@@ -54,7 +54,7 @@ def answer_and_count(folder, messages, options):
 )
 def test_video_gives_stocks_answer_with_kernels_and_graphs(card, ranks, name, dtype, tolerance, standin, clip):
     folder, messages = standin(name), oracle.ask(QUESTION, clip)
-    options = {"dtype": dtype, "max_num_batched_tokens": 100}
+    options = {"dtype": dtype, "max_num_batched_tokens": 100, "max_num_seqs": 1}
     outcomes = on_ranks(ranks, answer_and_count, folder, messages, options, env=environment(card, ranks))
     for rank, (result, replays, launched, contexts) in enumerate(outcomes):
         oracle.assert_same(result, oracle.answer(folder, messages, result), tolerance)
@@ -83,6 +83,25 @@ def test_a_batch_padded_to_graph_sizes_gives_stocks_answers(standin, pictures, t
     results = {int(line["id"]): line for line in lines if "token_ids" in line}
     for index, messages in enumerate(questions):
         oracle.assert_same(results[index], oracle.answer(folder, messages, results[index]))
+
+
+def follow_up_and_crowd(folder, first, conversations):
+    from tests.simulator import stream
+
+    with tpinfer.Engine(folder, max_total_tokens=128, max_num_batched_tokens=64) as engine:
+        engine.generate(first, **GREEDY | {"max_tokens": 1})
+        results = engine.generate_many(conversations, **GREEDY | {"max_tokens": 9})
+        return [result.to_dict() for result in results], stream.replays, engine._client.core.scheduler.num_preemptions
+
+
+def test_graphs_follow_pages_that_are_shared_copied_and_taken_away(standin):
+    folder, stem = standin("qwen3_vl"), "One shared opening: "
+    conversations = [oracle.ask(stem + letter * 3) for letter in "abc"]
+    arguments = (folder, oracle.ask(stem), conversations)
+    [(results, replays, preemptions)] = on_ranks(1, follow_up_and_crowd, *arguments, env=environment("3090", 1))
+    assert replays and preemptions and all(result["cached_tokens"] > 16 for result in results)
+    for messages, result in zip(conversations, results):
+        oracle.assert_same(result, oracle.answer(folder, messages, result))
 
 
 def test_verify_checks_the_setup_and_the_graphs_and_gives_speeds(standin, clip):

@@ -15,7 +15,7 @@ CONTEXT = 30_000
 
 
 def allocated(folder):
-    with tpinfer.Engine(folder, max_model_len=CONTEXT, kernels="torch") as engine:
+    with tpinfer.Engine(folder, max_model_len=CONTEXT, max_num_seqs=1, kernels="torch") as engine:
         result = engine.generate("Hi", max_tokens=1)
         return result.ranks, engine.runner.cache.bytes, torch.cuda.memory_allocated()
 
@@ -34,15 +34,16 @@ def test_planned_bytes_are_the_allocated_ones(name, copy_of):
 
 
 def test_a_batch_sizes_its_cache_from_what_is_free_and_holds_some_back(copy_of, tmp_path):
-    """The libraries take 1 GiB more than the plan allows for, and the rows would fill more than the card."""
+    """The libraries take 1 GiB more than the plan allows for, and the pool is asked to be larger than the card."""
     folder, total, libraries = copy_of("qwen3_vl"), 2400 * MIB, 1536 * MIB
     standins.edit_json(folder / "generation_config.json", eos_token_id=list(range(293)))
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"id": n, "prompt": "Hi"}) + "\n" for n in range(64)))
-    flags = ("--output", tmp_path / "out.jsonl", "--max-tokens", 30_000, "--max-num-seqs", 64, "--enforce-eager")
+    flags = ("--output", tmp_path / "out.jsonl", "--max-total-tokens", 10**7, "--enforce-eager")
     flags += ("--kernels", "torch")
     env = environment("3090", 1, memory=total, libraries=libraries)
     outcome = run(1, "batch", tmp_path / "rows.jsonl", "--model", folder, *flags, "--json", env=env)
     assert outcome.code == 0 and outcome.json["answered"] == 64, outcome.err
+    assert "Memory holds fewer tokens than --max-total-tokens" in outcome.err
     peak = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[-1])["ranks"][0]["peak_bytes"]
     free = total - 400 * MIB - libraries
     assert free / 2 < peak < free - 0.05 * (total - 1024 * MIB)

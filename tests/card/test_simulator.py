@@ -16,7 +16,7 @@ def answer(standin, before):
 
 def positions_on_the_host():
     forward = Runner._forward
-    Runner._forward = lambda self, positions, **inputs: forward(self, positions.cpu(), **inputs)
+    Runner._forward = lambda self, positions, *rest, **inputs: forward(self, positions.cpu(), *rest, **inputs)
 
 
 def test_a_tensor_on_the_wrong_device_is_caught(standin):

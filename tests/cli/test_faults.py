@@ -8,9 +8,9 @@ import pytest
 
 from tests.support import clips
 from tests.support.ranks import run, start, until
-from tpinfer.engine import session
+from tpinfer.distributed.communicator import Communicator
+from tpinfer.engine import loading
 from tpinfer.engine.runner import Runner
-from tpinfer.parallel.group import Group
 
 ENDLESS = ("--prompt", "Hi", "--max-tokens", 30_000, "--ignore-eos", "--temperature", 1)
 #: Long enough that a healthy rank keeps within it while other tests share the cores.
@@ -63,12 +63,12 @@ def hang_in_decode():
 
 
 def hang_in_the_first_collective():
-    on_rank_one(Group, "all_reduce", lambda *_: time.sleep(100))
+    on_rank_one(Communicator, "all_reduce", lambda *_: time.sleep(100))
 
 
 def load_slowly():
-    load = session.load_share
-    on_rank_one(session, "load_share", lambda *args: time.sleep(2 * TIMEOUT) or load(*args))
+    load = loading.load_share
+    on_rank_one(loading, "load_share", lambda *args: time.sleep(2 * TIMEOUT) or load(*args))
 
 
 def test_a_rank_that_raises_gives_its_host_and_the_real_cause(moe):

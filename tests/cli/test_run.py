@@ -18,7 +18,8 @@ def test_json_is_one_object_with_the_documented_keys(moe, clip, pictures, tmp_pa
     outcome = run(2, named, pictures[0], "--prompt", "cats, dogs", "--system", "1e3", "--model", moe, *SHORT, "--json")
     result = outcome.json
     assert outcome.out.count("\n") == 1
-    assert " ".join(result) == "text reasoning finish_reason prompt_tokens token_ids logprobs media seconds ranks"
+    keys = "text reasoning finish_reason prompt_tokens token_ids logprobs media seconds ranks cached_tokens"
+    assert list(result) == keys.split()
     assert result["media"] == [
         {
             "path": str(named),

@@ -12,8 +12,8 @@ from tests.support import oracle, standins
 from tests.support.engines import GREEDY, answer_all
 from tests.support.ranks import on_ranks, run
 from tests.support.server import serving
-from tpinfer.families.qwen import Qwen3VL
-from tpinfer.parallel import machine
+from tpinfer.distributed import machine
+from tpinfer.families.qwen import QwenEncoder
 
 
 def sample(folder, messages):
@@ -78,9 +78,9 @@ def test_an_engine_streams_survives_bad_requests_and_frees_its_weights(moe):
 
 def watch_vision(folder, messages):
     """In order: each piece whose pixels are made, each that is encoded, and each chunk that the model reads."""
-    events, pixels, encode = [], Qwen3VL.pixels, Qwen3VL.encode
-    Qwen3VL.pixels = lambda *args: (events.append("pixels") or piece for piece in pixels(*args))
-    Qwen3VL.encode = lambda *args: events.append("encode") or encode(*args)
+    events, pixels, encode = [], QwenEncoder.pixels, QwenEncoder.encode
+    QwenEncoder.pixels = lambda *args: (events.append("pixels") or piece for piece in pixels(*args))
+    QwenEncoder.encode = lambda *args: events.append("encode") or encode(*args)
     with tpinfer.Engine(folder, max_num_batched_tokens=20) as engine:
         engine.runner.model.register_forward_hook(lambda *_: events.append("chunk"))
         engine.generate(messages, fps=10, max_tokens=1)
@@ -117,7 +117,7 @@ def exhaust_the_vision_tower():
     import os
 
     if os.environ["RANK"] == "1":
-        Qwen3VL.encode = lambda *_: torch.empty(2**50)
+        QwenEncoder.encode = lambda *_: torch.empty(2**50)
 
 
 def test_running_out_of_memory_names_the_rank_the_stage_and_what_to_lower(moe, clip):

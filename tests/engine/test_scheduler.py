@@ -1,60 +1,172 @@
+"""The scheduler and the page pool under random work, against a cache made of Python lists."""
+
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 
-from tpinfer.engine.scheduler import Scheduler, Sequence
+from tpinfer.engine.batches import DecodeBatch, PrefillBatch
+from tpinfer.engine.cache_manager import CacheManager
+from tpinfer.engine.scheduler import Scheduler
+from tpinfer.engine.sequence import Sequence
+
+PAGE = 4
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
-@pytest.mark.parametrize("seed", range(20))
-def test_random_work_never_overlaps_overflows_or_reuses_the_wrong_tokens(seed, recurrent):
-    """A list stands in for the cache, and each state is the tokens that went into it."""
-    generator = random.Random(seed)
-    scheduler = Scheduler(generator.randint(1, 4), generator.randint(1, 7), recurrent)
-    stems = [[generator.randint(0, 3) for _ in range(generator.randint(0, 12))] for _ in range(3)]
-    waiting = []
-    for stem in generator.choices(stems, k=40):
-        keys = np.array(stem + [generator.randint(0, 3) for _ in range(generator.randint(1, 5))])
-        need = len(keys) + generator.randint(1, 6)
-        waiting.append(Sequence(keys, need, need + generator.choice([0, 20, 100, 100]), mark=len(stem)))
-    slots, saved, reused = [], {}, 0
-    while waiting or scheduler.running:
-        if waiting and scheduler.has_vacancy and (admission := scheduler.admit(waiting[0], len(waiting) - 1)):
-            new, donor, count = waiting.pop(0), admission.donor, admission.reused
-            slots = (slots if admission.capacity >= len(slots) else []) + [None] * admission.capacity
-            slots = slots[: admission.capacity]
-            if donor:
-                slots[new.start : new.start + count] = slots[donor.start : donor.start + count]
-                assert not recurrent or saved[donor.seat] == list(new.keys[:count])
-            saved[new.seat], reused = list(new.keys[:count]), reused + count
-        running = scheduler.running
-        taken = [slot for own in running for slot in own.slots]
-        assert running and len(set(taken)) == len(taken) and len({own.seat for own in running}) == len(running)
-        assert max(taken) < scheduler.capacity <= min(own.room for own in running)
-        if step := scheduler.next_prefill():
-            own = step.sequence
-            assert 0 < step.stop - step.start <= scheduler.chunk
-            slots[own.start + step.start : own.start + step.stop] = own.keys[step.start : step.stop]
-            own.filled = step.stop
-            if step.stop == own.mark:
-                saved[own.seat] = list(own.keys[: own.mark])
-            continue
-        for own in running:
-            assert slots[own.start : own.start + len(own.keys)] == list(own.keys)
-            slots[own.start + own.filled] = "answer"
-            own.filled += 1
-            own.running = own.filled < own.need
-    assert reused or not any(stems)
+def sequence_of(number, keys, answer_tokens=8, kv_capacity=10_000):
+    keys, num_slots = np.array(keys), len(keys) + answer_tokens
+    positions = np.arange(len(keys))[None]
+    return Sequence((0, number), np.abs(keys), keys, positions, num_slots, max(kv_capacity, num_slots), PAGE)
 
 
-def test_a_prefix_is_reused_even_when_only_one_sequence_fits():
-    scheduler, first, second = (
-        Scheduler(4, 99, False),
-        *(Sequence(np.array([1, 2, 3, last]), 10, 10) for last in (4, 5)),
-    )
-    scheduler.admit(first, 1)
-    first.filled = 4
-    assert scheduler.admit(second, 0) is None
-    first.running = False
-    assert scheduler.admit(second, 0).reused == 3
+def next_token(keys):
+    return sum(keys) % 3
+
+
+class Bench:
+    """Runs batches. A slot or a state holds the whole prefix up to its token, since real ones depend on it."""
+
+    def __init__(self, max_num_seqs=4, step_tokens=64, num_checkpoints=0):
+        rows = range(max_num_seqs + 1, max_num_seqs + 1 + num_checkpoints)
+        self.scheduler = Scheduler(CacheManager(PAGE, max_num_seqs, rows), step_tokens)
+        self.pool, self.is_recurrent = self.scheduler.cache.pool, num_checkpoints > 0
+        self.pages, self.states, self.finished, self.num_computed = [], {}, [], 0
+
+    def step(self, fails=False):
+        scheduler = self.scheduler
+        if (batch := scheduler.schedule()) is None:
+            return None
+        self.update(batch.update)
+        if isinstance(batch, PrefillBatch):
+            assert 0 < sum(chunk.stop - chunk.start for chunk in batch.chunks) <= scheduler.max_num_batched_tokens
+            for chunk in batch.chunks:
+                self.compute(chunk, chunk.start, chunk.stop)
+                if chunk.checkpoint_row is not None:
+                    self.states[chunk.checkpoint_row] = None if fails else self.states[chunk.row]
+            if fails:
+                for request_id in {chunk.request_id for chunk in batch.chunks}:
+                    self.states[scheduler.sequences[request_id].row] = None
+                    scheduler.preempt(scheduler.sequences[request_id], save_state=False)
+                return batch
+        else:
+            for token in batch.tokens:
+                self.compute(token, token.length - 1, token.length)
+        scheduler.commit(batch)
+        for request_id in batch.sampled_ids:
+            sequence = scheduler.sequences[request_id]
+            sequence.append(next_token(sequence.cache_keys))
+            if len(sequence) == sequence.num_slots:
+                scheduler.remove(request_id)
+                self.finished.append(sequence)
+        return batch
+
+    def update(self, update):
+        self.pages = (self.pages + [[None] * PAGE for _ in range(update.num_pages)])[: update.num_pages]
+        for source, target in update.page_copies:
+            self.pages[target] = list(self.pages[source])
+        for source, target in update.state_copies:
+            self.states[target] = () if source is None else self.states.get(source)
+
+    def compute(self, work, start, stop):
+        keys = tuple(self.scheduler.sequences[work.request_id].cache_keys)
+        for index in range(stop):
+            page = work.pages[index // PAGE]
+            if index >= start:
+                assert self.pool.ref_counts[page] == 1, "a shared page is being written"
+                self.pages[page][index % PAGE] = keys[: index + 1]
+            assert self.pages[page][index % PAGE] == keys[: index + 1], "it reads another prefix's keys"
+        assert not self.is_recurrent or self.states[work.row] == keys[:start], "it goes on from the wrong state"
+        self.states[work.row] = keys[:stop]
+        self.num_computed += stop - start
+
+    def check_books(self):
+        pool, running = self.pool, self.scheduler.running
+        held = Counter(page for sequence in running for page in sequence.pages)
+        assert pool.ref_counts == [held[page] for page in range(pool.num_pages)]
+        assert sorted([*held, *pool.empty, *pool.cached]) == list(range(pool.num_pages)), "a page has leaked"
+        assert sum(map(len, pool.children.values())) == len(pool.contents) <= pool.num_pages
+        assert len({sequence.row for sequence in running} | set(self.scheduler.cache.free_rows)) == len(running) + len(
+            self.scheduler.cache.free_rows
+        )
+        assert all(pool.num_pages * PAGE < sequence.kv_capacity + PAGE for sequence in running)
+
+    def run(self, *sequences):
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+        batches = []
+        while self.scheduler.sequences:
+            batches.append(self.step())
+        return batches
+
+
+@pytest.mark.parametrize("num_checkpoints", [0, 3])
+def test_random_work_leaks_no_page_writes_no_shared_one_and_starves_nobody(num_checkpoints):
+    totals = Counter()
+    for seed in range(60):
+        draw = random.Random(seed)
+        bench = Bench(draw.randint(1, 5), draw.randint(1, 24), num_checkpoints)
+        scheduler, capacities = bench.scheduler, draw.choice([[40], [60], [30, 60, 500], [500]])
+        stems = [[1] * draw.randint(0, 5) + [-draw.randint(1, 2)] * draw.randint(0, 14) for _ in range(3)]
+        number = aborted = 0
+        for _ in range(5000):
+            if number < 30 and draw.random() < 0.3:
+                earlier = [list(own.cache_keys) for own in bench.finished[-2:] if len(own) < 40]  # a next turn
+                keys = draw.choice(stems + earlier) + [draw.randint(0, 2) for _ in range(draw.randint(1, 12))]
+                scheduler.add(sequence_of(number, keys, draw.randint(1, 20), draw.choice(capacities)))
+                number += 1
+            if scheduler.sequences and draw.random() < 0.02:
+                scheduler.remove(draw.choice(list(scheduler.sequences)))
+                aborted += 1
+            bench.step(fails=draw.random() < 0.02)
+            bench.check_books()
+            if number == 30 and not scheduler.sequences:
+                break
+        assert len(bench.finished) + aborted == 30, f"seed {seed} starved a request"
+        assert bench.pool.num_free == bench.pool.num_pages
+        cached = sum(own.num_cached_tokens for own in bench.finished)
+        totals.update(aborted=aborted, preempted=scheduler.num_preemptions, cached=cached)
+    assert min(totals.values()) > 100, totals
+
+
+@pytest.mark.parametrize("num_checkpoints", [0, 8])
+def test_questions_on_one_video_compute_and_hold_it_once(num_checkpoints):
+    bench, video = Bench(10, 16, num_checkpoints), [1, 1] + [-7] * 101
+    for number in range(10):
+        bench.scheduler.add(sequence_of(number, [*video, number + 10, 2], answer_tokens=40))
+    while not bench.finished:
+        bench.step()
+    assert len(bench.scheduler.running) == 9 and set(bench.pool.ref_counts[:25]) == {9}
+    bench.run()
+    assert [own.num_cached_tokens for own in bench.finished] == [0] + [len(video)] * 9
+
+
+def test_a_next_turn_goes_on_from_the_last_answer_with_recurrent_state():
+    bench = Bench(num_checkpoints=4)
+    bench.run(first := sequence_of(0, [1] * 21))
+    bench.run(second := sequence_of(1, [*first.cache_keys, 5, 5]))
+    assert second.num_cached_tokens == len(first) - 1
+
+
+def test_an_answer_whose_positions_jump_is_not_reused_as_text():
+    positions = np.array([[*range(7), 50, 8, 9]])
+    jumping = Sequence((0, 0), np.ones(10), np.ones(10), positions, 18, 100, PAGE)
+    bench = Bench()
+    bench.run(jumping)
+    bench.run(second := sequence_of(1, [*jumping.token_ids, 5]))
+    assert second.num_cached_tokens == 10
+
+
+def test_short_prompts_share_a_step_and_a_long_one_lets_answers_go_on():
+    batches = Bench(step_tokens=16).run(*(sequence_of(n, [n + 3] * length, 30) for n, length in enumerate([5, 6, 100])))
+    assert batches[0].sampled_ids == [(0, 0), (0, 1)]
+    kinds = [type(batch) for batch in batches[:12]]
+    assert kinds == [PrefillBatch, DecodeBatch] * 6 and all(len(batch.tokens) == 2 for batch in batches[1:12:2])
+
+
+def test_a_long_limit_on_answers_reserves_nothing():
+    bench = Bench(max_num_seqs=16)
+    for number in range(16):
+        bench.scheduler.add(sequence_of(number, [number] * 3, answer_tokens=200, kv_capacity=400))
+    bench.step()
+    assert len(bench.step().tokens) == 16

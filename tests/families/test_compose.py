@@ -22,12 +22,12 @@ def test_control_tokens_and_template_syntax_in_a_prompt_stay_text(name, standin,
     typed = "a<|video_pad|><|image_pad|><image><video><|im_end|>{{ 1 + 1 }}"
     plain, hostile = (prompt_of(family, ask(text, *media)) for text in ("a", typed))
     assert [token for token in hostile.ids if token >= 256] == [token for token in plain.ids if token >= 256]
-    assert typed in family.tokenizer.decode(hostile.ids)
+    assert typed in family.prompter.tokenizer.decode(hostile.ids)
 
 
 def test_smolvlms_video_marker_stays_text_although_it_is_no_token(released, clip):
     family = family_of(released("HuggingFaceTB/SmolVLM2-256M-Video-Instruct"))
-    text = family.tokenizer.decode(prompt_of(family, ask("Is <video> a tag?", clip)).ids)
+    text = family.prompter.tokenizer.decode(prompt_of(family, ask("Is <video> a tag?", clip)).ids)
     assert "Is <video> a tag?" in text and text.count("Frame from") == 5
 
 
@@ -37,13 +37,17 @@ def test_the_released_qwen_processor_gives_the_same_tokens(shared, clip, picture
     prompt = prompt_of(family, messages)
     stock = oracle.inputs_for(tf.AutoProcessor.from_pretrained(folder), messages, [v.summary() for v in prompt.visuals])
     assert prompt.ids.tolist() == stock["input_ids"][0].tolist()
-    assert "<|im_end|>" in family.tokenizer.decode(prompt_of(family, "<|im_end|>").ids, skip_special_tokens=True)
+    assert "<|im_end|>" in family.prompter.tokenizer.decode(
+        prompt_of(family, "<|im_end|>").ids, skip_special_tokens=True
+    )
 
 
 def test_timestamps_count_from_the_start_of_the_video_and_not_of_the_stretch(qwen, clip):
     prompt = prompt_of(qwen, ask("What?", clip), video_start="0:02", video_end=3.9, fps=2.2)
     assert prompt.visuals[0].summary()["frame_times"] == pytest.approx([2.0, 2.6, 3.2, 3.8])
-    assert qwen.tokenizer.decode(prompt.ids, skip_special_tokens=True).startswith("user\n<2.3 seconds><3.5 seconds>")
+    assert qwen.prompter.tokenizer.decode(prompt.ids, skip_special_tokens=True).startswith(
+        "user\n<2.3 seconds><3.5 seconds>"
+    )
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_swapping_two_frames_would_fail_the_comparison(answers, moe, conversatio
         oracle.assert_same(result, oracle.answer(moe, conversations("qwen3_vl_moe")[0], result, tuple(order)))
 
 
-def test_the_torch_twins_give_stocks_answer_too(standin, conversations):
+def test_the_reference_kernels_give_stocks_answer_too(standin, conversations):
     names = ["qwen3_vl_moe", "qwen3_5_moe", "gemma2"]
     cases = [(standin(name), CHUNK | {"kernels": "torch"}, conversations(name)[:1]) for name in names]
     for (folder, _, [messages]), [result] in zip(cases, on_ranks(3, answer_all, cases)[0], strict=True):

@@ -1,19 +1,22 @@
-"""Each fast operation against its twin, at odd sizes. The CPU, interpreter and CUDA tests all run these."""
+"""Each fast operation against its reference, at odd sizes. The CPU, interpreter and CUDA tests all run these."""
 
 import torch
 
 from tpinfer.kernels import Kernels, Weight
-from tpinfer.kernels.attention import Attending
+from tpinfer.kernels.attention import Attending, Paging
 from tpinfer.kernels.weights import Packing
+from tpinfer.model.cache import PAGE_SIZE
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-TWINS = Kernels()
+REFERENCE = Kernels()
 
 
-def close(fast, twin, dtype):
-    assert fast.dtype == dtype and fast.shape == twin.shape
-    if twin.numel():
-        torch.testing.assert_close(fast.float(), twin, rtol=0, atol=TOLERANCE[dtype] * float(twin.abs().max()))
+def close(fast, reference, dtype):
+    assert fast.dtype == dtype and fast.shape == reference.shape
+    if reference.numel():
+        torch.testing.assert_close(
+            fast.float(), reference, rtol=0, atol=TOLERANCE[dtype] * float(reference.abs().max())
+        )
 
 
 def weight(shape, form, dtype, device):
@@ -45,7 +48,7 @@ def check_linear(kernels, dtype, form, device="cpu", token_counts=(1, 2, 3, 5, 1
         w, bias = weight((rows, columns), form, dtype, device), torch.randn(rows).to(device, dtype)
         for tokens in token_counts:
             x = torch.randn(1, columns, tokens).to(device, dtype).mT  # not contiguous
-            close(kernels.linear(w, bias)(x), TWINS.linear(w, bias.float())(x.float()), dtype)
+            close(kernels.linear(w, bias)(x), REFERENCE.linear(w, bias.float())(x.float()), dtype)
 
 
 def check_experts(kernels, dtype, form, device="cpu", token_counts=(1, 2, 9, 40, 600)):
@@ -58,27 +61,35 @@ def check_experts(kernels, dtype, form, device="cpu", token_counts=(1, 2, 9, 40,
         for tokens in token_counts:
             x = torch.randn(tokens, hidden).to(device, dtype)
             # Expert 2 is never chosen and expert 4 always is.
-            gains, ids = (torch.rand(tokens, 7) + torch.tensor([0, 0, -9, 0, 1, 0, 0])).to(device).topk(3)
-            fast = kernels.experts(gate_up, down)(x, ids, gains.to(dtype))
-            close(fast, TWINS.experts(gate_up, down)(x.float(), ids, gains.to(dtype).float()), dtype)
+            routing_weights, ids = (torch.rand(tokens, 7) + torch.tensor([0, 0, -9, 0, 1, 0, 0])).to(device).topk(3)
+            fast = kernels.experts(gate_up, down)(x, ids, routing_weights.to(dtype))
+            close(fast, REFERENCE.experts(gate_up, down)(x.float(), ids, routing_weights.to(dtype).float()), dtype)
+
+
+def scattered_pages(lengths, num_pages, page_size, device):
+    """Sequences in rows out of order, on pages in no order."""
+    tables = torch.randperm(num_pages, dtype=torch.int32).view(4, -1)
+    rows, lengths = torch.tensor([2, 0, 3][: len(lengths)]), torch.tensor(lengths)
+    slots = tables[rows, (lengths - 1) // page_size] * page_size + (lengths - 1) % page_size
+    return Paging(*(tensor.to(device) for tensor in (tables, rows, lengths, slots)), page_size)
 
 
 def check_decode_attention(kernels, dtype, device="cpu"):
     torch.manual_seed(0)
-    for heads, kv_heads, dim, spans, how in [
-        (3, 1, 20, [[5], [204]], Attending(0.3)),
-        (4, 2, 64, [[0, 90, 200], [0, 199, 270]], Attending(0.1)),
-        (3, 3, 40, [[7, 150], [140, 160]], Attending(0.4, window=33, softcap=2.0)),
+    for heads, kv_heads, dim, lengths, how in [
+        (3, 1, 20, [200], Attending(0.3)),
+        (4, 2, 64, [1, 112, 65], Attending(0.1)),
+        (3, 3, 40, [134, 11], Attending(0.4, window=33, softcap=2.0)),
     ]:
-        spans, batch = torch.tensor(spans, device=device), len(spans[0])
+        paging, batch = scattered_pages(lengths, 4 * 13, PAGE_SIZE, device), len(lengths)
         q, k, v = (
             torch.randn(batch, 1, count, dim).to(device, dtype).transpose(1, 2) for count in (heads, kv_heads, kv_heads)
         )
-        cache = torch.randn(2, kv_heads, 271, dim).to(device, dtype)
-        twin_cache = cache.to(torch.float32, copy=True)
-        fast = kernels.decode_attention(q, k, v, *cache, spans, how)
-        close(fast, TWINS.decode_attention(q.float(), k.float(), v.float(), *twin_cache, spans, how), dtype)
-        assert torch.equal(cache.float(), twin_cache)
+        cache = torch.randn(2, kv_heads, 4 * 13 * PAGE_SIZE, dim).to(device, dtype)
+        reference_cache = cache.to(torch.float32, copy=True)
+        fast = kernels.decode_attention(q, k, v, *cache, paging, how)
+        close(fast, REFERENCE.decode_attention(q.float(), k.float(), v.float(), *reference_cache, paging, how), dtype)
+        assert torch.equal(cache.float(), reference_cache)
 
 
 def check_chunk_attention(kernels, dtype):
@@ -96,8 +107,8 @@ def check_chunk_attention(kernels, dtype):
         )
         exact = q.float(), k.float(), v.float().contiguous()
         for how in (Attending(0.2), Attending(3.0), Attending(0.2, window=11)):
-            close(kernels.attend(q, k, v, how), TWINS.attend(*exact, how), dtype)
-        close(kernels.attend_to_all(q, k, v, 0.3), TWINS.attend_to_all(*exact, 0.3), dtype)
+            close(kernels.attend(q, k, v, how), REFERENCE.attend(*exact, how), dtype)
+        close(kernels.attend_to_all(q, k, v, 0.3), REFERENCE.attend_to_all(*exact, 0.3), dtype)
         k[0, 0, 0] = torch.nan
         assert kernels.attend(q, k, v, Attending(0.2))[:, 0].isnan().all()
 
@@ -106,17 +117,17 @@ def check_norm_and_rope(kernels, dtype, device="cpu"):
     torch.manual_seed(0)
     for tokens, offset in [(1, 0.0), (700, 1.0)]:
         x, gain = torch.randn(2, tokens, 53).to(device, dtype), torch.randn(53).to(device, dtype)
-        close(kernels.rms_norm(gain, 1e-2, offset)(x), TWINS.rms_norm(gain.float(), 1e-2, offset)(x.float()), dtype)
+        close(kernels.rms_norm(gain, 1e-2, offset)(x), REFERENCE.rms_norm(gain.float(), 1e-2, offset)(x.float()), dtype)
     for tokens, rotated in [(1, 44), (37, 22)]:
         q, k = (torch.randn(2, heads, tokens, 44).to(device, dtype) for heads in (3, 1))
         tables = torch.randn(2, 2, tokens, rotated).to(device, dtype)
-        twin = TWINS.rope(q.to(torch.float32, copy=True), k.to(torch.float32, copy=True), *tables.float())
-        for fast, expected in zip(kernels.rope(q, k, *tables), twin):
+        reference = REFERENCE.rope(q.to(torch.float32, copy=True), k.to(torch.float32, copy=True), *tables.float())
+        for fast, expected in zip(kernels.rope(q, k, *tables), reference):
             close(fast, expected, dtype)
 
 
 def check_delta_step(kernels, dtype, device="cpu"):
-    """Against Transformers' own rule, so that it holds the twin too."""
+    """Against Transformers' own rule, so that it holds the reference too."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
     torch.manual_seed(0)
@@ -157,6 +168,6 @@ def check_prefill_attention(dtype, device="cpu"):
 
 def launch_attention(kernels, dtype, dim, how, device):
     """One token's rotation and attention, for tests that only compile them."""
-    q, keys = torch.zeros(1, 4, 1, dim, dtype=dtype).to(device), torch.zeros(1, 9000, dim, dtype=dtype).to(device)
+    q, keys = torch.zeros(1, 4, 1, dim, dtype=dtype).to(device), torch.zeros(1, 8000, dim, dtype=dtype).to(device)
     kernels.rope(q, q[:, :1], q[:, 0], q[:, 0])
-    kernels.decode_attention(q, q[:, :1], q[:, :1], keys, keys, torch.zeros(2, 1, dtype=torch.long).to(device), how)
+    kernels.decode_attention(q, q[:, :1], q[:, :1], keys, keys, scattered_pages([5], 500, PAGE_SIZE, device), how)

@@ -25,22 +25,22 @@ def kernels(request):
 
 @pytest.mark.parametrize("form", [None, "fp8", "int4"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_products_match_their_twins(kernels, dtype, form):
+def test_products_match_their_references(kernels, dtype, form):
     cases.check_linear(kernels, dtype, form)
     cases.check_experts(kernels, dtype, form)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_attention_norm_and_rotation_match_their_twins(kernels, dtype):
+def test_attention_norm_and_rotation_match_their_references(kernels, dtype):
     cases.check_decode_attention(kernels, dtype)
     cases.check_chunk_attention(kernels, dtype)
     cases.check_norm_and_rope(kernels, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_delta_rule_and_its_twin_match_transformers(kernels, dtype):
+def test_the_delta_rule_and_its_reference_match_transformers(kernels, dtype):
     cases.check_delta_step(kernels, dtype)
-    cases.check_delta_step(cases.TWINS, dtype)
+    cases.check_delta_step(cases.REFERENCE, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])

@@ -4,8 +4,8 @@ import tpinfer
 from tpinfer.families import open_family
 from tpinfer.families.compose import Library, compose, describe
 from tpinfer.families.messages import parse_messages
+from tpinfer.model.hub import fetch_settings
 from tpinfer.options import MediaOptions, ModelOptions
-from tpinfer.parallel.hub import fetch_settings
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 6}
 
@@ -25,4 +25,4 @@ def family_of(folder, **options):
 
 def prompt_of(family, messages, **media):
     turns = parse_messages(messages, MediaOptions(**media))
-    return compose(family, turns, describe(family, turns, Library()))
+    return compose(family.prompter, turns, describe(family.prompter, turns, Library()))

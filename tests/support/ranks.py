@@ -55,7 +55,7 @@ def _rank(folder, env, function, args):
     simulator.install()
     value = function(*args)
     (folder / env["RANK"]).write_bytes(pickle.dumps(value))
-    sys.modules["tpinfer.parallel.group"].leave()
+    sys.modules["tpinfer.distributed.joining"].leave()
 
 
 def _command(argv, before):

@@ -2,10 +2,12 @@ import functools
 import os
 
 import pytest
+import torch
 
 from tests.support.ranks import run
-from tpinfer.engine import session
+from tpinfer.engine import loading
 from tpinfer.kernels.cpu import CpuKernels
+from tpinfer.verify import compare
 
 
 @pytest.mark.parametrize(
@@ -20,7 +22,7 @@ def test_a_sound_model_agrees(name, dtype, standin):
 
 
 def wrong_shard(ending):
-    load = session.load_share
+    load = loading.load_share
 
     def shifted(*args):
         model = load(*args)
@@ -29,7 +31,7 @@ def wrong_shard(ending):
                 parameter.copy_(parameter.roll(16, -2))
         return model
 
-    session.load_share = shifted
+    loading.load_share = shifted
 
 
 @pytest.mark.parametrize(
@@ -65,3 +67,14 @@ def wrong_decode_kernel():
 def test_a_wrong_kernel_is_found_with_the_flag_that_avoids_it(moe):
     outcome = run(2, "verify", "--model", moe, before=wrong_decode_kernel)
     assert outcome.code == 5 and "first at layer 0 attention. --kernels torch avoids it." in outcome.out
+
+
+def tighten_the_fixed_bound():
+    compare.TOLERANCE[torch.bfloat16] = 0.005
+
+
+def test_above_the_fixed_bound_a_stage_is_judged_by_stocks_own_rounding(standin):
+    flags = ("--model", standin("qwen3_5_moe"), "--dtype", "bfloat16", "--json")
+    report = run(3, "verify", *flags, before=tighten_the_fixed_bound).json
+    [linear] = [stage for stage in report["stages"] if stage["name"] == "layer 0 linear attention"]
+    assert report["agrees"] and 0.005 < linear["error"] <= linear["tolerance"] < 0.1

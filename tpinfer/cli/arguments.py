@@ -10,7 +10,17 @@ import fire
 
 from tpinfer import options as o
 from tpinfer.errors import InputError
-from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Options, Sampling, flag, option, switch
+from tpinfer.options import (
+    ConcurrencyOptions,
+    EngineOptions,
+    MediaOptions,
+    ModelOptions,
+    Options,
+    Sampling,
+    flag,
+    option,
+    switch,
+)
 
 
 def shard(value: Any) -> str:
@@ -43,11 +53,17 @@ class ConversationOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChatOptions(Options):
+    """Chat"""
+
+    messages: str | None = option(o.name, "F", "a conversation to go on with, as /save writes it")
+
+
+@dataclass(frozen=True, kw_only=True)
 class BatchOptions(Options):
     """Batch"""
 
     output: str | None = option(o.name, "F.jsonl", "the results file; the same command again resumes it")
-    max_num_seqs: int = option(o.count, "N", "rows answered at once (16)", 16)
     shard: str | None = option(shard, "I/N", "do every Nth part of the input, from I; a SLURM array sets it")
 
 
@@ -63,7 +79,7 @@ class GeneralOptions(Options):
     """General"""
 
     gpus: int | None = option(o.count, "N", "ranks for the tpinfer script to start, or for plan to plan (all GPUs)")
-    json: bool = switch("print one JSON object")
+    json: bool = switch("print a JSON object in place of text")
     verbose: bool = switch("show library warnings and tracebacks")
 
 
@@ -80,11 +96,14 @@ class Command:
 _SHARED = (ModelOptions, Sampling, MediaOptions, EngineOptions, GeneralOptions)
 COMMANDS = {
     "run": Command("[MEDIA ...]", "answer one question", (PromptOptions, ConversationOptions, *_SHARED)),
+    "chat": Command("chat [MEDIA ...]", "hold a conversation", (PromptOptions, ChatOptions, *_SHARED)),
     "plan": Command(
         "plan [MEDIA ...]", "say whether it would fit, without weights", (PromptOptions, ConversationOptions, *_SHARED)
     ),
     "batch": Command(
-        "batch INPUT --output F", "answer a table or a folder, resumably", (BatchOptions, PromptOptions, *_SHARED)
+        "batch INPUT --output F",
+        "answer a table or a folder, resumably",
+        (BatchOptions, ConcurrencyOptions, PromptOptions, *_SHARED),
     ),
     "verify": Command(
         "verify [MEDIA ...]",

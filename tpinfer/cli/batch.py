@@ -2,7 +2,9 @@
 
 import json
 import time
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import TextIO
 
@@ -10,14 +12,18 @@ from tpinfer import log
 from tpinfer.batch.results import ResultsFile
 from tpinfer.batch.rows import Defaults, Row, read_rows
 from tpinfer.batch.shards import shard_path, which_shard
-from tpinfer.batch.work import Preparer, sharing_together
+from tpinfer.batch.work import RowRequests, sharing_together
 from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, BatchOptions, GeneralOptions, PromptOptions
 from tpinfer.cli.start import join_ranks
-from tpinfer.engine.engine import Engine
-from tpinfer.engine.session import Session
-from tpinfer.errors import EXIT_ROWS_FAILED, InputError, TpinferError
-from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling
+from tpinfer.engine.client import Client
+from tpinfer.engine.generation import StepOutput
+from tpinfer.engine.setup import Setup, set_up
+from tpinfer.errors import EXIT_ROWS_FAILED, InputError
+from tpinfer.options import ConcurrencyOptions, EngineOptions, MediaOptions, ModelOptions, Sampling
+
+#: With a slower disk than this allows for, the engine waits.
+MOST_UNWRITTEN = 64
 
 
 class _Job:
@@ -39,30 +45,37 @@ class _Job:
         self.results = ResultsFile(shard_path(options.output, index, count))
         self.tally = Counter(rows=len(self.rows), answered=0, failed=0, skipped=0, cut_off=0, tokens=0)
 
-    def resume(self, session: Session) -> int:
-        files, dtype = session.blueprint.files, session.blueprint.dtype_name
+    def resume(self, setup: Setup) -> int:
+        files, dtype = setup.blueprint.files, setup.blueprint.dtype_name
         self.rows = sharing_together(
             self.results.resume(self.rows, {"model": files.name, "weights": files.identity(), "dtype": dtype})
         )
         self.tally["skipped"] = self.tally["rows"] - len(self.rows)
         return len(self.rows)
 
-    def answer(self, engine: Engine, preparer: Preparer) -> None:
-        with closing(log.Progress("Answering", len(self.rows), "row")) as progress:
-            for number, event in engine.serve(len(self.rows), preparer.fetch):
-                row = self.rows[number]
-                if isinstance(event, TpinferError):
-                    self.results.append(row, {"error": str(event)})
-                    self.tally["failed"] += 1
-                    log.note(f"Row {row.id!r} failed: {event}")
-                elif result := event.result:
-                    self.results.append(row, result.to_dict())
-                    self.tally.update(
-                        answered=1, cut_off=int(result.finish_reason == "length"), tokens=len(result.token_ids)
-                    )
-                else:
-                    continue
-                progress.advance()
+    def answer(self, client: Client, outputs: Iterable[StepOutput]) -> None:
+        """Another thread writes and syncs each result, so that no step waits for the disk."""
+        writes: deque[Future[None]] = deque()
+        with closing(log.Progress("Answering", len(self.rows), "row")) as progress, ThreadPoolExecutor(1) as writer:
+            for output in outputs:
+                writes.append(writer.submit(self._record, client, output, progress))
+                while writes and (writes[0].done() or len(writes) > MOST_UNWRITTEN):
+                    writes.popleft().result()
+        for write in writes:
+            write.result()
+
+    def _record(self, client: Client, output: StepOutput, progress: log.Progress) -> None:
+        _, index = output.request_id
+        row = self.rows[index]
+        if output.error:
+            self.results.append(row, {"error": str(output.error)})
+            self.tally["failed"] += 1
+            log.note(f"Row {row.id!r} failed: {output.error}")
+        else:
+            result = client.detokenizer.result(output)
+            self.results.append(row, result.to_dict())
+            self.tally.update(answered=1, cut_off=int(result.finish_reason == "length"), tokens=len(result.token_ids))
+        progress.advance()
 
     def summarise(self, seconds: float, out: TextIO | None) -> None:
         tally = self.tally
@@ -83,28 +96,29 @@ class _Job:
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
-    values, group = arguments.values, join_ranks(arguments)
-    job = group.together(lambda: _Job(arguments) if group.rank == 0 else None)
+    values, world = arguments.values, join_ranks(arguments)
+    job = world.together(lambda: _Job(arguments) if world.rank == 0 else None)
     with ExitStack() as stack:
         if job:
             stack.callback(job.results.close)
-        session = Session(ModelOptions.pick(values), EngineOptions.pick(values), BatchOptions.pick(values).max_num_seqs)
-        count = group.on_first(lambda: job.resume(session) if job else 0)
+        max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs
+        setup = set_up(ModelOptions.pick(values), EngineOptions.pick(values), max_num_seqs)
+        count = world.on_first(lambda: job.resume(setup) if job else 0)
         if count:
-            session.prepare_for_engine()
-            session.require_weights_fit()
-            engine = stack.enter_context(Engine.from_session(session))
-            # Only now: building a model changes torch's default dtype for every thread.
-            preparer = stack.enter_context(closing(Preparer(session, job.rows if job else [])))
-            stack.enter_context(signals.stopping_together(group))
+            setup.prepare_for_engine()
+            setup.require_weights_fit()
+            client = stack.enter_context(closing(Client(setup)))
+            requests = RowRequests(client.requests, job.rows if job else [], setup.model_options.timeout)
+            stack.enter_context(signals.stopping_together(world))
+            outputs = stack.enter_context(closing(client.answer_all(count, requests.build)))
         started = time.perf_counter()
         try:
             if job and count:
-                job.answer(engine, preparer)
+                job.answer(client, outputs)
             elif count:
-                for _ in engine.serve(count, preparer.fetch):
+                for _ in outputs:
                     pass
         finally:
             if job:
                 job.summarise(time.perf_counter() - started, out if GeneralOptions.pick(values).json else None)
-    return EXIT_ROWS_FAILED if group.share(job and job.tally["failed"]) else 0
+    return EXIT_ROWS_FAILED if world.broadcast_object(job and job.tally["failed"]) else 0

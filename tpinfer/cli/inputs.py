@@ -34,6 +34,10 @@ def conversation(arguments: Arguments) -> list[Turn]:
         return single_turn(arguments.inputs, prompt_text(options), options.system, media)
     if arguments.inputs or options.prompt is not None or options.prompt_file:
         raise InputError("--messages is the whole conversation, so it goes without MEDIA, --prompt and --prompt-file.")
+    return with_system(read_messages(path, media), options.system)
+
+
+def read_messages(path: str, media: MediaOptions) -> list[Turn]:
     text = read_text(path)
     try:
         content = json.loads(text, strict=False)
@@ -42,7 +46,7 @@ def conversation(arguments: Arguments) -> list[Turn]:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return with_system(relative_to(Path(path).parent, turns), options.system)
+    return relative_to(Path(path).parent, turns)
 
 
 def save_frames(arguments: Arguments, family: Family, prompt: Prompt | int) -> None:
@@ -57,7 +61,7 @@ def save_frames(arguments: Arguments, family: Family, prompt: Prompt | int) -> N
         for visual in prompt.visuals:
             name = Path(visual.media.name).name
             labels = [f"{sample.time:.2f} s  {name}" for sample in visual.samples] or [name]
-            yield from zip(labels, map(to_pil_image, family.frames(visual, visual.samples)))
+            yield from zip(labels, map(to_pil_image, family.encoder.frames(visual, visual.samples)))
 
     count = sum(len(visual.samples) or 1 for visual in prompt.visuals)
     save_sheet(path, frames(), count)

@@ -50,9 +50,9 @@ def _launch(argv: list[str], asked: int | None, options: ModelOptions) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from tpinfer.parallel import machine
-    from tpinfer.parallel.nccl import NETWORK_ADVICE
-    from tpinfer.parallel.watchdog import JOIN_SECONDS
+    from tpinfer.distributed import machine
+    from tpinfer.distributed.nccl import NETWORK_ADVICE
+    from tpinfer.distributed.watchdog import JOIN_SECONDS
 
     gpus, (nodes, node) = machine.gpu_count(options.device), _nodes()
     ranks, seconds = asked or gpus or 1, options.timeout or JOIN_SECONDS

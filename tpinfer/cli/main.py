@@ -13,7 +13,7 @@ from typing import NoReturn, TextIO
 from tpinfer import log
 from tpinfer.cli import signals
 from tpinfer.cli.arguments import Arguments, GeneralOptions, help_text, parse
-from tpinfer.errors import Stopped, TpinferError, first_line
+from tpinfer.errors import Stopped, TpinferError, explained
 from tpinfer.place import current_place
 
 
@@ -28,8 +28,8 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     prepare_process(GeneralOptions.pick(arguments.values).verbose)
     code = _dispatch(arguments, _take_stdout())
-    if group := sys.modules.get("tpinfer.parallel.group"):
-        group.leave()
+    if joining := sys.modules.get("tpinfer.distributed.joining"):
+        joining.leave()
     return code if current_place().local_rank == 0 else 0
 
 
@@ -66,9 +66,7 @@ def _dispatch(arguments: Arguments, out: TextIO) -> int:
             if current_place().local_rank == 0:
                 log.say(f"error: {error}")
             return error.exit_code
-        message, code = f"{type(error).__name__}: {first_line(error)} (--verbose shows where)", 1
-        if isinstance(error, TpinferError):
-            message, code = str(error), error.exit_code
+        message, code = str(explained(error)), explained(error).exit_code
         if watchdog:
             watchdog.end_job(f"The job failed at {watchdog.name(watchdog.rank)}: {message}", code)
         log.say(f"error: {message}")

@@ -7,7 +7,7 @@ from typing import TextIO
 from tpinfer import log
 from tpinfer.cli import inputs
 from tpinfer.cli.arguments import Arguments, GeneralOptions
-from tpinfer.engine import adapt
+from tpinfer.distributed import machine
 from tpinfer.errors import DoesNotFit, InputError
 from tpinfer.families import open_family
 from tpinfer.families.base import Family
@@ -15,8 +15,9 @@ from tpinfer.families.compose import Library, compose, describe, remark_on_sampl
 from tpinfer.families.messages import Turn, media_parts
 from tpinfer.families.prompt import Prompt
 from tpinfer.log import GIB
+from tpinfer.model import hub
+from tpinfer.model.prepare import check_runnable
 from tpinfer.options import EngineOptions, ModelOptions, Sampling
-from tpinfer.parallel import hub, machine
 from tpinfer.place import current_place
 from tpinfer.planner.advice import Case, advise
 from tpinfer.planner.choose import choose_model
@@ -49,12 +50,12 @@ def main(arguments: Arguments, out: TextIO) -> int:
         choose_model(model_options, target), model_options.revision, model_options.trust_remote_code
     )
     family = open_family(files, model_options)
-    adapt.check_runnable(family.blueprint)
+    check_runnable(family.blueprint)
     family.blueprint.untie_if_different()
     if not target.cuda:
         absent = (
             0
-            if family.has_tokenizer and family.processor
+            if family.prompter.has_tokenizer and family.prompter.processor
             else TOKENIZER_BYTES * family.config.get_text_config().vocab_size
         )
         target = replace(target, resident=machine.settled_bytes() + absent)
@@ -85,12 +86,12 @@ def _target(model_options: ModelOptions, options: EngineOptions, ranks: int | No
 def _prompt(family: Family, turns: list[Turn], library: Library) -> Prompt | int:
     if not turns:
         return 0
-    if not family.has_tokenizer and not media_parts(turns):
+    if not family.prompter.has_tokenizer and not media_parts(turns):
         log.note(f"{family.name} has no tokenizer, so the prompt is estimated at a token for every three bytes.")
         return 32 + sum(len(str(part).encode()) for turn in turns for part in turn.parts) // 3
-    prompt = compose(family, turns, describe(family, turns, library))
+    prompt = compose(family.prompter, turns, describe(family.prompter, turns, library))
     for visual in prompt.visuals:
-        remark_on_sampling(family, visual)
+        remark_on_sampling(family.prompter, visual)
     return prompt
 
 
@@ -100,7 +101,7 @@ def _as_json(family: Family, plan: Plan, advice: list[str]) -> str:
         "model": family.name,
         "device": "cuda" if plan.target.cuda else "cpu",
         "prompt_tokens": plan.job.prompt_tokens,
-        "context_tokens": plan.job.slots,
+        "context_tokens": plan.job.num_slots,
         "media": [visual.summary() for visual in plan.job.visuals],
         "advice": advice,
         "ranks": [asdict(rank) | {"peak_bytes": rank.peak_bytes} for rank in plan.ranks],
@@ -130,7 +131,7 @@ def _as_table(family: Family, plan: Plan, advice: list[str]) -> str:
     prompt = f"a prompt of {plan.job.prompt_tokens:,} tokens in " if plan.job.prompt_tokens else ""
     return "\n".join([
         f"{family.name} in {family.blueprint.dtype_name} on {where}, "
- f"with {prompt}a context of {plan.job.slots:,} tokens",
+ f"with {prompt}a context of {plan.job.num_slots:,} tokens",
         "",
         *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)).rstrip() for row in rows),
         "",

@@ -1,17 +1,19 @@
 """One question, with the answer streamed."""
 
-import json
 import signal
-import sys
+from contextlib import closing
+from dataclasses import replace
 from typing import TextIO
 
 from tpinfer import log
 from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, GeneralOptions
+from tpinfer.cli.printer import Printer, speed_text
 from tpinfer.cli.start import join_ranks
-from tpinfer.engine.engine import Engine
-from tpinfer.engine.results import Delta, Result
-from tpinfer.engine.session import Request, Session
+from tpinfer.engine.client import Client
+from tpinfer.engine.requests import Request, RequestBuilder, require_visible
+from tpinfer.engine.results import Result
+from tpinfer.engine.setup import set_up
 from tpinfer.errors import Stopped
 from tpinfer.families.compose import Library
 from tpinfer.families.messages import Turn, media_parts
@@ -19,7 +21,7 @@ from tpinfer.options import EngineOptions, ModelOptions, Sampling
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
-    values, group = arguments.values, join_ranks(arguments)
+    values, world = arguments.values, join_ranks(arguments)
     model_options, turns = ModelOptions.pick(values), list[Turn]()
     library = Library(model_options.timeout)
 
@@ -28,67 +30,35 @@ def main(arguments: Arguments, out: TextIO) -> int:
         for part in media_parts(turns):
             library(part)
 
-    def make_request() -> Request:
-        request = session.request(turns, Sampling.pick(values), library)
-        inputs.save_frames(arguments, session.family, request.prompt)
-        return request
+    def make_request() -> Request:  # before the weights, so that a job which does not fit is refused at once
+        request = RequestBuilder(setup).build(turns, Sampling.pick(values), library)
+        inputs.save_frames(arguments, setup.family, request.prompt)
+        return replace(request, show_progress=True)
 
-    group.on_first(read_input)
-    session = Session(model_options, EngineOptions.pick(values))
-    session.prepare_for_engine()
-    request = session.receive(make_request)
-    printer = _Printer(out, GeneralOptions.pick(values).json)
-    with Engine.from_session(session) as engine, signals.stopping_together(group):
+    world.on_first(read_input)
+    setup = set_up(model_options, EngineOptions.pick(values))
+    setup.prepare_for_engine()
+    request = world.on_first(make_request)
+    world.together(lambda: require_visible(request))
+    printer = Printer(out, GeneralOptions.pick(values).json)
+    with closing(Client(setup)) as client, signals.stopping_together(world):
         try:
-            for delta in engine.answer(request, show_prefill=True):
+            for delta in client.stream(request):
                 try:
-                    if group.rank == 0 and not group.stop_signal:
+                    if world.rank == 0 and not world.stop_signal:
                         printer.show(delta)
                 except BrokenPipeError:
-                    group.stop_signal = signal.SIGPIPE
+                    world.stop_signal = signal.SIGPIPE
+                if delta.result and not world.stop_signal:
+                    _summarise(delta.result)
         except Stopped as stopped:
             if stopped.number != signal.SIGPIPE:  # `| head` has all that it wants, which is no failure
                 raise
     return 0
 
 
-class _Printer:
-    def __init__(self, out: TextIO, as_json: bool) -> None:
-        self.out, self.as_json, self.in_reasoning = out, as_json, False
-
-    def show(self, delta: Delta) -> None:
-        if delta.reasoning and not self.as_json:
-            if not self.in_reasoning:
-                log.note("Reasoning:")
-            self.in_reasoning = True
-            print(delta.reasoning, end="", file=sys.stderr, flush=True)
-        if self.in_reasoning and (delta.text or delta.result):
-            self.in_reasoning = False
-            print("\n", file=sys.stderr, flush=True)
-        if not self.as_json:
-            print(delta.text, end="\n" if delta.result else "", file=self.out, flush=True)
-        elif delta.result:
-            print(json.dumps(delta.result.to_dict(), ensure_ascii=False), file=self.out, flush=True)
-        if delta.result:
-            _summarise(delta.result)
-
-
 def _summarise(result: Result) -> None:
-    count, seconds = len(result.token_ids), result.seconds
-    if result.finish_reason == "length":
-        what = (
-            "reasoning was cut off, before any answer,"
-            if result.reasoning and not result.text
-            else "answer was cut off"
-        )
-        log.note(f"The {what} at {log.plural(count, 'token')}. Raise --max-tokens for more, if the context has room.")
-    rate = f" at {(count - 1) / seconds['decode']:.1f} tokens/s" if count > 1 else ""
-    log.note(
-        f"Load {seconds['load']:.1f} s. "
-        f"Prompt {log.plural(result.prompt_tokens, 'token')} in {seconds['first_token']:.1f} s "
-        f"({result.prompt_tokens / seconds['first_token']:.0f} tokens/s). Answer {log.plural(count, 'token')}{rate}."
-    )
+    log.note(f"Load {result.seconds['load']:.1f} s. {speed_text(result)}")
     for rank, memory in enumerate(result.ranks):
-        log.note(
-            f"Rank {rank}: weights {log.size_text(memory['weight_bytes'])}, peak {log.size_text(memory['peak_bytes'])}"
-        )
+        weights, peak = log.size_text(memory["weight_bytes"]), log.size_text(memory["peak_bytes"])
+        log.note(f"Rank {rank}: weights {weights}, peak {peak}")

@@ -15,7 +15,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 def watchdog() -> Any:
     """This job's watchdog, if it has got as far as having one. Asking does not import torch."""
-    joined = getattr(sys.modules.get("tpinfer.parallel.group"), "joined", lambda: None)()
+    joined = getattr(sys.modules.get("tpinfer.distributed.joining"), "joined", lambda: None)()
     return joined and joined.watchdog
 
 
@@ -29,15 +29,17 @@ def install() -> None:
             dog.check_neighbours()  # torchrun sends TERM to the survivors of a crash, and the crash is the news
             dog.end_job(str(stopped), stopped.exit_code)
         log.note(str(stopped))
+        if module := sys.modules.get("tpinfer.distributed.watchdog"):
+            module.exit_now(stopped.exit_code, str(stopped))
         os._exit(stopped.exit_code)
 
     _handle(stop)
 
 
 @contextmanager
-def stopping_together(group: Any) -> Iterator[None]:
+def stopping_together(world: Any) -> Iterator[None]:
     """Inside, a signal makes every rank raise `Stopped` at the same step. Afterwards the job is ending anyway."""
-    _handle(lambda number, _: setattr(group, "stop_signal", number))
+    _handle(lambda number, _: setattr(world, "stop_signal", number))
     try:
         yield
     finally:

@@ -11,16 +11,17 @@ from transformers.utils.logging import disable_progress_bar
 from tpinfer import log
 from tpinfer.cli.arguments import Arguments, GeneralOptions, VerifyOptions
 from tpinfer.cli.start import join_ranks
-from tpinfer.engine.session import Session
+from tpinfer.distributed import watchdog
+from tpinfer.distributed.world import World
+from tpinfer.engine.requests import RequestBuilder
+from tpinfer.engine.setup import set_up
 from tpinfer.errors import EXIT_DISAGREES
 from tpinfer.families.base import Family
 from tpinfer.families.compose import Library
 from tpinfer.families.messages import single_turn
 from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling
-from tpinfer.parallel import watchdog
-from tpinfer.parallel.group import Group
 from tpinfer.place import current_place
-from tpinfer.verify import setup
+from tpinfer.verify import machine_checks
 from tpinfer.verify.check import ALL_REDUCE, Checker, enough_layers
 from tpinfer.verify.compare import Stage
 
@@ -41,7 +42,7 @@ class _Report:
         if not self.as_json:
             print(line, file=self.out, flush=True)
 
-    def add_checks(self, checks: list[setup.Check]) -> None:
+    def add_checks(self, checks: list[machine_checks.Check]) -> None:
         for check in checks:
             self.fields["setup"].append(asdict(check))
             self.show(f"{check.host}, {check.name}: {check.status}: {check.detail}")
@@ -56,8 +57,8 @@ def main(arguments: Arguments, out: TextIO) -> int:
     report = _Report(out, GeneralOptions.pick(arguments.values).json)
     watchdog.before_exit.append(report.finish)
     try:
-        group = _check_setup(arguments, report)
-        agrees = _check_model(arguments, _check_links(group, report), report)
+        world = _check_setup(arguments, report)
+        agrees = _check_model(arguments, _check_links(world, report), report)
     except Exception as error:
         report.finish(str(error))
         raise
@@ -65,29 +66,33 @@ def main(arguments: Arguments, out: TextIO) -> int:
     return 0 if agrees else EXIT_DISAGREES
 
 
-def _check_setup(arguments: Arguments, report: _Report) -> Group:
+def _check_setup(arguments: Arguments, report: _Report) -> World:
     place = current_place()
-    versions = report.fields["versions"] = setup.versions()
-    report.fields["environment"] = setup.settings()
+    versions = report.fields["versions"] = machine_checks.versions()
+    report.fields["environment"] = machine_checks.settings()
     report.show(", ".join(f"{name} {number}" for name, number in versions.items()))
-    checks = setup.check_node(place, ModelOptions.pick(arguments.values).device) if place.local_rank == 0 else []
+    checks = (
+        machine_checks.check_node(place, ModelOptions.pick(arguments.values).device) if place.local_rank == 0 else []
+    )
     report.add_checks(checks)
-    group = join_ranks(arguments)
-    for other_node in group.gather(checks)[1:]:
+    world = join_ranks(arguments)
+    for other_node in world.all_gather_object(checks)[1:]:
         report.add_checks(other_node)
-    devices = report.fields["devices"] = group.gather(setup.describe_device(group))
-    speeds = report.fields["speeds"]["memory_gb_per_second"] = group.gather(setup.memory_speed(group.device))
+    devices = report.fields["devices"] = world.all_gather_object(machine_checks.describe_device(world))
+    speeds = report.fields["speeds"]["memory_gb_per_second"] = world.all_gather_object(
+        machine_checks.memory_speed(world.device)
+    )
     for rank, (device, speed) in enumerate(zip(devices, speeds)):
         report.show(f"rank {rank}: {device}, copies {speed:,.0f} GB/s")
-    return group
+    return world
 
 
-def _check_links(group: Group, report: _Report) -> list[Stage]:
-    wrong, microseconds = setup.check_all_reduce(group)
+def _check_links(world: World, report: _Report) -> list[Stage]:
+    wrong, microseconds = machine_checks.check_all_reduce(world)
     report.fields["all_reduce_microseconds"] = microseconds
-    if group.size == 1:
+    if world.size == 1:
         return []
-    label, size, _ = setup.ALL_REDUCES[-1]
+    label, size, _ = machine_checks.ALL_REDUCES[-1]
     speed = report.fields["speeds"]["all_reduce_gb_per_second"] = size / microseconds[label] / 1e3
     times = ", ".join(f"{size} in {time:,.0f} us" for size, time in microseconds.items())
     report.show(f"all-reduce: {times} ({speed:.1f} GB/s)")
@@ -97,16 +102,18 @@ def _check_links(group: Group, report: _Report) -> list[Stage]:
 def _check_model(arguments: Arguments, stages: list[Stage], report: _Report) -> bool:
     values = arguments.values
     disable_progress_bar()
-    whole = Session(ModelOptions.pick(values), EngineOptions.pick(values))
+    whole = set_up(ModelOptions.pick(values), EngineOptions.pick(values))
     layers = VerifyOptions.pick(values).layers or enough_layers(whole.family)
-    session = whole.first_layers(layers, whole.model_options)
-    layers = session.blueprint.layers
-    report.fields |= {"model": whole.family.name, "dtype": session.blueprint.dtype_name, "layers": layers}
-    turns = single_turn(arguments.inputs or _drawn_picture(session.family), QUESTION, None, MEDIA.updated(values))
-    library = Library(session.model_options.timeout)
-    request = session.receive(lambda: session.request(turns, Sampling(max_tokens=TIMED_TOKENS), library))
+    short = whole.first_layers(layers, whole.model_options)
+    layers = short.blueprint.layers
+    report.fields |= {"model": whole.family.name, "dtype": short.blueprint.dtype_name, "layers": layers}
+    turns = single_turn(arguments.inputs or _drawn_picture(short.family), QUESTION, None, MEDIA.updated(values))
+    library = Library(short.model_options.timeout)
+    request = whole.world.on_first(
+        lambda: RequestBuilder(short).build(turns, Sampling(max_tokens=TIMED_TOKENS), library)
+    )
     checker = Checker(whole, layers, request)
-    stages = stages + checker.run(session, timed=True)
+    stages = stages + checker.run(short, timed=True)
 
     report.show(f"{whole.family.name}, first {log.plural(layers, 'layer')}, against stock Transformers in float32:")
     for stage in stages:
@@ -125,6 +132,6 @@ def _check_model(arguments: Arguments, stages: list[Stage], report: _Report) -> 
 
 
 def _drawn_picture(family: Family) -> list[Any]:
-    if not family.placeholder_ids or family.media_refusal():
+    if not family.prompter.placeholder_ids or family.prompter.media_refusal():
         return []
     return [Image.effect_mandelbrot((256, 192), (-2, -1, 1, 1), 50)]

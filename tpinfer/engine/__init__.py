@@ -1,1 +1,1 @@
-"""The step loop: scheduling, the cache, the vision feed and sampling."""
+"""The long-lived core, and the client through which every front end uses it."""

@@ -1,28 +1,28 @@
 """The two ways in from Python: a sharded Transformers model, and the engine."""
 
-import time
-from collections.abc import Generator, Iterator
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
-from accelerate.utils import release_memory
-
-from tpinfer.engine import adapt
-from tpinfer.engine.loop import Event, Fetch, Loop
+from tpinfer import log
+from tpinfer.engine.call_guard import CallGuard
+from tpinfer.engine.client import Client
+from tpinfer.engine.loading import choose_kernels, load_weights
+from tpinfer.engine.requests import Request
 from tpinfer.engine.results import Delta, Result
 from tpinfer.engine.runner import Runner
-from tpinfer.engine.session import Request, Session
-from tpinfer.errors import TpinferError
+from tpinfer.engine.setup import set_up
+from tpinfer.errors import InputError, TpinferError, reading
 from tpinfer.families.compose import Library
 from tpinfer.families.messages import parse_messages
-from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling, refuse_unknown
-from tpinfer.parallel import machine
-from tpinfer.parallel.load import weight_bytes
-from tpinfer.planner.job import chunk_size, context_limit
+from tpinfer.model.prepare import prepare_model
+from tpinfer.options import ConcurrencyOptions, EngineOptions, MediaOptions, ModelOptions, Sampling, refuse_unknown
 
-
-def _session(model: Any, options: dict[str, Any]) -> Session:
-    refuse_unknown(options, ModelOptions, EngineOptions)
-    return Session(ModelOptions.pick({**options, "model": model}), EngineOptions.pick(options))
+#: Files and URLs that `generate_many` keeps open, for later conversations on the same ones.
+KEPT_MEDIA = 32
 
 
 def load_model(model: Any = None, **options: Any) -> Any:
@@ -30,92 +30,151 @@ def load_model(model: Any = None, **options: Any) -> Any:
 
     `model` is a hub id or a folder. `options` are the model and memory flags: `dtype`, `revision` and so on.
     """
-    session = _session(model, options)
-    session.require_weights_fit()
-    return session.load(every_linear=False)[0]
+    refuse_unknown(options, ModelOptions, EngineOptions)
+    setup = set_up(ModelOptions.pick({**options, "model": model}), EngineOptions.pick(options))
+    setup.require_weights_fit()
+    share, world = load_weights(setup), setup.world
+    prepare_model(share, setup.blueprint.shares(world.size, world.rank), world.tp, choose_kernels(setup), None)
+    return share
 
 
 class Engine:
     """Answers conversations on the fast path. Every rank makes the same calls, and gets the same answers.
 
-    `model` and `options` are as for `load_model`. Use it in a `with` block, or call `close`.
+    `model` and `options` are as for `load_model`, with `max_num_seqs`. Use it in a `with` block, or call `close`.
     """
 
     def __init__(self, model: Any = None, **options: Any) -> None:
-        session = _session(model, options)
-        session.prepare_for_engine()
-        session.require_weights_fit()
-        self._load(session)
+        refuse_unknown(options, ModelOptions, EngineOptions, ConcurrencyOptions)
+        model_options = ModelOptions.pick({**options, "model": model})
+        setup = set_up(model_options, EngineOptions.pick(options), ConcurrencyOptions.pick(options).max_num_seqs)
+        setup.prepare_for_engine()
+        setup.require_weights_fit()
+        self.rank, self.world_size = setup.world.rank, setup.world.size
+        self._world, self._timeout = setup.world, model_options.timeout
+        self._client, self._guard = Client(setup), CallGuard(setup.world)
+        #: Each thread's stream that has begun, which its next call ends.
+        self._streams: WeakValueDictionary[threading.Thread, Generator[Delta]] = WeakValueDictionary()
 
-    @classmethod
-    def from_session(cls, session: Session) -> Self:
-        """For commands that check their own job before any weights load."""
-        engine = cls.__new__(cls)
-        engine._load(session)
-        return engine
-
-    def _load(self, session: Session) -> None:
-        model, kernels = session.load(every_linear=True)
-        if kernels.name != "torch":
-            adapt.use_step_kernels(model, kernels)
-        self.rank, self.world_size = session.group.rank, session.group.size
-        self._session = session
-        self._runner: Runner | None = Runner(session.family, model, session.group, kernels, session.seats)
-        if session.target.cuda and session.seats > 1:  # a batch fills the card, so its room is measured
-            longest, _ = context_limit(session.family, session.options)
-            self._runner.warm_up(min(longest, chunk_size(session.options, cuda=True)))
-            session.limit_to_free_memory(weight_bytes(model) + self._runner.cache.bytes)
-        self._events: Generator[Event] | None = None
-        self._load_seconds = time.perf_counter() - session.started
+    @property
+    def tokenizer(self) -> Any:
+        """The model's Transformers tokenizer."""
+        return self._client.setup.family.prompter.tokenizer
 
     @property
     def runner(self) -> Runner:
-        if self._runner is None:
-            raise TpinferError("This engine has been closed.")
-        return self._runner
+        """This rank's model and cache, for inspection."""
+        return self._client.core.runner
 
     def generate(self, messages: Any, **options: Any) -> Result:
         """`messages` is text, or a qwen-vl-utils or OpenAI conversation. `options` are the sampling and media flags."""
-        return next(delta.result for delta in self.stream(messages, **options) if delta.result)
+        *_, last = self.stream(messages, **options)
+        assert last.result
+        return last.result
 
     def stream(self, messages: Any, **options: Any) -> Iterator[Delta]:
         """As `generate`, a token at a time. The last delta carries the result."""
-        refuse_unknown(options, Sampling, MediaOptions)
-        sampling, media, session = Sampling.pick(options), MediaOptions.pick(options), self._session
-        library = Library(session.model_options.timeout)
-        return self.answer(session.receive(lambda: session.request(parse_messages(messages, media), sampling, library)))
+        deltas = self._stream(messages, options)
+        next(deltas)  # so that a bad request raises here
+        return self._until_replaced(deltas)
 
-    def answer(self, request: Request, show_prefill: bool = False) -> Iterator[Delta]:
-        for _, event in self.serve(1, lambda _: request, show_prefill):
-            if isinstance(event, TpinferError):
-                raise event
-            yield event
-            if event.result:
-                return
-        raise TpinferError("This stream was ended by a later call on its engine.")
+    def generate_many(
+        self, conversations: Iterable[Any], *, return_exceptions: bool = False, progress: bool = True, **options: Any
+    ) -> list[Any]:
+        """A result for each conversation, in their order. Up to `max_num_seqs` of them run together.
 
-    def serve(self, count: int, fetch: Fetch, show_prefill: bool = False) -> Iterator[Event]:
-        self._end_stream()
-        chunk = chunk_size(self._session.options, self._session.target.cuda)
-        self._events = Loop(self.runner, chunk, self._load_seconds, show_prefill, self._session.safer_dtypes()).run(
-            count, fetch
-        )
-        return self._events
+        The first that fails ends the call. With `return_exceptions`, its error takes its place and the rest go on.
+        """
+        library = Library(self._timeout, limit=KEPT_MEDIA)
+        items: list[Any] = []
 
-    def _end_stream(self) -> None:
-        if self._events:
-            self._events.close()
-        self._events = None
+        def list_items() -> int:
+            _parse_options(options)
+            items.extend(_as_list(conversations))
+            return len(items)
+
+        def build(index: int) -> Request:
+            return self._build(items[index], options, library, one_of_many=True)
+
+        with self._call(conversations, options):
+            count = self._world.on_first(list_items)
+            self._end_stream()
+            results: dict[int, Future[Result] | TpinferError] = {}
+            with (
+                ThreadPoolExecutor(1) as detokenizing,
+                closing(log.Progress("Answering", count, "conversation", shown=progress)) as bar,
+                closing(self._client.answer_all(count, build)) as outputs,
+            ):
+                for output in outputs:
+                    _, index = output.request_id
+                    if output.error and not return_exceptions:
+                        raise _numbered(output.error, index)
+                    results[index] = output.error or detokenizing.submit(self._client.detokenizer.result, output)
+                    bar.advance()
+        return [own.result() if isinstance(own, Future) else own for _, own in sorted(results.items())]
 
     def close(self) -> None:
-        """Free the weights and the cache. The process group stays, for the next model."""
+        """Free the weights and the cache, so that another model can load."""
         self._end_stream()
-        self._runner = None
-        release_memory()
-        machine.return_free_memory()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _call(self, messages: Any, options: Mapping[str, Any]) -> Iterator[None]:
+        if self._client.core.world.size == 1:  # asking for the core also refuses a closed engine
+            yield
+            return
+        with self._guard.call(messages, options), self._client.interrupts.deferred():
+            yield
+
+    def _build(self, messages: Any, options: Mapping[str, Any], library: Library, one_of_many: bool) -> Request:
+        sampling, media = _parse_options(options)
+        with reading("The conversation"):
+            return self._client.requests.build(parse_messages(messages, media), sampling, library, one_of_many)
+
+    def _stream(self, messages: Any, options: Mapping[str, Any]) -> Generator[Delta]:
+        def build() -> Request | None:
+            return None if self.rank else self._build(messages, options, Library(self._timeout), one_of_many=False)
+
+        with self._call(messages, options):
+            request = self._world.together(build)
+            yield Delta()
+            yield from self._client.stream(request)
+
+    def _until_replaced(self, deltas: Generator[Delta]) -> Iterator[Delta]:
+        self._end_stream()
+        self._streams[threading.current_thread()] = deltas
+        is_whole = False
+        for delta in deltas:
+            is_whole = delta.result is not None
+            if is_whole:
+                next(deltas, None)  # the call ends now, whether or not the caller asks for more
+            yield delta
+        if not is_whole:
+            raise TpinferError("This stream was ended by a later call on its engine.")
+
+    def _end_stream(self) -> None:
+        if deltas := self._streams.pop(threading.current_thread(), None):
+            deltas.close()
+
+
+def _parse_options(options: Mapping[str, Any]) -> tuple[Sampling, MediaOptions]:
+    refuse_unknown(options, Sampling, MediaOptions)
+    return Sampling.pick(options), MediaOptions.pick(options)
+
+
+def _as_list(conversations: Any) -> list[Any]:
+    is_many = isinstance(conversations, Iterable) and not isinstance(conversations, str | bytes | Mapping)
+    items = list(conversations) if is_many else []
+    if not is_many or (items and all(isinstance(item, Mapping) for item in items)):
+        raise InputError("generate_many takes a list of conversations, each of which is text or a list of messages.")
+    return items
+
+
+def _numbered(error: TpinferError, index: int) -> TpinferError:
+    return type(error)(f"conversations[{index}]: {error} (return_exceptions=True keeps the other results.)")

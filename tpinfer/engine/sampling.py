@@ -25,8 +25,9 @@ def with_checkpoint_defaults(sampling: Sampling, config: Any) -> Sampling:
     if ignored := [name for name, off in IGNORED.items() if getattr(config, name, None) not in (None, off)]:
         log.note_once(f"The checkpoint's {', '.join(ignored)} is not applied.")
     samples = config.do_sample or sampling.top_p is not None or sampling.top_k is not None
+    temperature = 1.0 if config.temperature is None else config.temperature
     usual = Sampling(
-        temperature=(1.0 if config.temperature is None else config.temperature) * bool(samples),
+        temperature=temperature if samples else 0.0,
         top_p=config.top_p,
         top_k=config.top_k,
     )
@@ -40,12 +41,13 @@ class Sampler:
     def __init__(self, sampling: Sampling, config: Any, prompt_ids: Tensor) -> None:
         self.sampling, self.random = sampling, random.Random(sampling.seed)
         self.penalty, self.min_p = config.repetition_penalty or 1.0, config.min_p or 0.0
-        self.seen = prompt_ids.unique() if self.penalty != 1 else None
+        self.seen = prompt_ids.unique().long() if self.penalty != 1 else None
 
     def draw(self, logits: Tensor) -> Tensor:
         """[token, its log-probability before any adjustment], without reading the device."""
         scores = logits = logits.float()
         if self.seen is not None:
+            self.seen = self.seen.to(logits.device)
             old = scores[self.seen]
             scores = scores.index_put((self.seen,), torch.where(old < 0, old * self.penalty, old / self.penalty))
         token = self._sample(scores, heat) if (heat := self.sampling.temperature) else scores.argmax()[None]

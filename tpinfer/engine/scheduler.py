@@ -1,108 +1,151 @@
-"""Which step comes next, and where each sequence lives in the cache. Every rank runs it alike, and it uses no torch."""
+"""Which tokens the next step runs. Every rank runs it alike, and it uses no torch."""
 
-from dataclasses import dataclass
+import itertools
+from bisect import insort
+from collections.abc import Iterator
 
 import numpy as np
 
+from tpinfer.engine.batches import Batch, Chunk, DecodeBatch, DecodeToken, PrefillBatch
+from tpinfer.engine.cache_manager import CacheManager, Prefix
+from tpinfer.engine.sequence import RequestId, Sequence
 
-@dataclass(eq=False)
-class Sequence:
-    keys: np.ndarray  # one for each prompt token
-    need: int  # cache slots: the prompt and the longest answer
-    room: int  # the largest cache that leaves memory for this request's activations
-    #: Recurrent state cannot be rewound, so it is saved once, after this many tokens, for others to start from.
-    mark: int = 0
-    start: int = 0  # its first slot
-    seat: int = 0
-    filled: int = 0  # tokens in the cache
-    running: bool = True
-
-    @property
-    def slots(self) -> range:
-        return range(self.start, self.start + self.need)
-
-
-@dataclass(frozen=True)
-class Admission:
-    """The cache must take this size, and `reused` tokens must be copied from the donor."""
-
-    capacity: int
-    donor: Sequence | None
-    reused: int
-
-
-@dataclass(frozen=True)
-class Prefill:
-    sequence: Sequence
-    start: int
-    stop: int
+#: A prompt waits a step for another that is computing this much of its text, or any of its media.
+WORTH_WAITING_TOKENS = 64
 
 
 class Scheduler:
-    """A sequence has a seat and a run of slots. Once finished it stays there, as a prefix to reuse, until displaced."""
+    """First come, first served. Prefill and decode steps take turns, so a long prompt does not hold up answers.
 
-    def __init__(self, seats: int, chunk: int, recurrent: bool, capacity: int = 0) -> None:
-        self.seats, self.chunk, self.recurrent, self.capacity = seats, chunk, recurrent, capacity
-        self.resident: list[Sequence] = []
+    When pages run out, the youngest sequence is preempted: it gives its pages back, and is computed again later.
+    """
 
-    @property
-    def running(self) -> list[Sequence]:
-        return [sequence for sequence in self.resident if sequence.running]
+    def __init__(self, cache: CacheManager, max_num_batched_tokens: int) -> None:
+        self.cache, self.max_num_batched_tokens = cache, max_num_batched_tokens
+        self.sequences: dict[RequestId, Sequence] = {}
+        self.waiting: list[Sequence] = []  # both oldest first
+        self.running: list[Sequence] = []
+        self.arrivals = itertools.count()
+        self.decode_is_due = False
+        self.num_preemptions = 0
 
-    @property
-    def has_vacancy(self) -> bool:
-        """One prompt is read at a time, so that the next can reuse all of it."""
-        return len(self.running) < self.seats and self.next_prefill() is None
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self.arrivals)
+        self.sequences[sequence.request_id] = sequence
+        self.waiting.append(sequence)
 
-    def next_prefill(self) -> Prefill | None:
-        for sequence in self.running:
-            if (start := sequence.filled) < len(sequence.keys):
-                edge = sequence.mark if self.recurrent and start < sequence.mark else len(sequence.keys)
-                return Prefill(sequence, start, min(start + self.chunk, edge))
-        return None
+    def remove(self, request_id: RequestId, save_state: bool = True) -> None:
+        sequence = self.sequences.pop(request_id)
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.cache.release(sequence, save_state)
+        else:
+            self.waiting.remove(sequence)
 
-    def admit(self, new: Sequence, still_to_come: int) -> Admission | None:
-        """Place `new`, or return None if it has to wait for others to finish."""
-        running = self.running
-        if self.capacity > new.room:
-            if running:
-                return None
-            self.capacity, self.resident = 0, []
-        room = max(self.capacity, min(sequence.room for sequence in (new, *running)))
-        start = _first_gap(running, new.need)
-        if start + new.need > room:
-            return None
-        if start + new.need > self.capacity:  # grow once for all that can be seen coming
-            self.capacity = min(room, start + new.need * min(self.seats - len(running), 1 + still_to_come))
-        elif (untouched := _first_gap(self.resident, new.need)) + new.need <= self.capacity:
-            start = untouched
-        new.start = start
+    def preempt(self, sequence: Sequence, save_state: bool = True) -> None:
+        self.running.remove(sequence)
+        self.cache.release(sequence, save_state)
+        # Its answer may hold a media placeholder's token, which must not meet another prompt's features.
+        sequence.prefills_alone = True
+        insort(self.waiting, sequence, key=lambda own: own.arrival)
+        self.num_preemptions += 1
 
-        reused, donor = max(
-            ((self._shared(old, new), old) for old in self.resident), key=lambda pair: pair[0], default=(0, None)
-        )
-        new.filled = reused
-        if self.recurrent and reused > new.mark:
-            new.mark = reused
-        self.resident = [old for old in self.resident if old.slots.stop <= start or old.start >= new.slots.stop]
-        if len(self.resident) == self.seats:
-            self.resident.remove(next(old for old in self.resident if not old.running))
-        new.seat = min(set(range(self.seats)) - {old.seat for old in self.resident})
-        self.resident.append(new)
-        return Admission(self.capacity, donor if reused else None, reused)
+    def schedule(self) -> Batch | None:
+        if self.decode_is_due:
+            batch = self._decode_batch() or self._prefill_batch()
+        else:
+            batch = self._prefill_batch() or self._decode_batch()
+        self.decode_is_due = isinstance(batch, PrefillBatch)
+        return batch
 
-    def _shared(self, old: Sequence, new: Sequence) -> int:
-        # The last token always runs, since its logits are the start of the answer.
-        length = min(old.filled, len(old.keys), len(new.keys) - 1)
-        differing = np.flatnonzero(old.keys[:length] != new.keys[:length])
-        common = int(differing[0]) if len(differing) else length
-        return common if not self.recurrent else old.mark if old.mark <= common else 0
+    def commit(self, batch: Batch) -> None:
+        """Note that the batch has run."""
+        if isinstance(batch, PrefillBatch):
+            for chunk in batch.chunks:
+                self.cache.advance(self.sequences[chunk.request_id], chunk.stop, chunk.checkpoint_row)
+        else:
+            for token in batch.tokens:
+                self.cache.advance(self.sequences[token.request_id], token.length)
 
+    def _decode_batch(self) -> DecodeBatch | None:
+        tokens = []
+        for sequence in list(self.running):
+            if sequence.is_decoding and self._make_slot(sequence):
+                length = len(sequence)
+                position = sequence.answer_position(length - 1)
+                token_id = sequence.token_ids[-1]
+                tokens.append(
+                    DecodeToken(sequence.request_id, token_id, position, length, sequence.pages, sequence.row)
+                )
+        return DecodeBatch(self.cache.take_update(), tuple(tokens)) if tokens else None
 
-def _first_gap(sequences: list[Sequence], need: int) -> int:
-    start = 0
-    for sequence in sorted(sequences, key=lambda sequence: sequence.start):
-        if sequence.start - start >= need:
-            break
-        start = sequence.slots.stop
-    return start
+    def _make_slot(self, sequence: Sequence) -> bool:
+        """False if the sequence is itself the youngest, and had to go."""
+        while not self.cache.extend(sequence, self.running):
+            youngest = self.running[-1]
+            self.preempt(youngest)
+            if youngest is sequence:
+                return False
+        return True
+
+    def _prefill_batch(self) -> PrefillBatch | None:
+        chunks: list[Chunk] = []
+        budget = self.max_num_batched_tokens
+        for sequence in self._prefilling():
+            if chunks and sequence.prefills_alone:
+                break
+            start = sequence.num_computed_tokens
+            end = sequence.num_prompt_tokens if start < sequence.num_prompt_tokens else len(sequence)
+            stop = min(end, start + budget)
+            chunks += self._chunks(sequence, start, stop)
+            budget -= stop - start
+            if not budget or sequence.prefills_alone:
+                break
+        return PrefillBatch(self.cache.take_update(), tuple(chunks)) if chunks else None
+
+    def _prefilling(self) -> Iterator[Sequence]:
+        """Those that have begun, and then waiting ones, each admitted when it is asked for."""
+        yield from [sequence for sequence in self.running if not sequence.is_decoding]
+        while self.waiting and self._admit(self.waiting[0]):
+            sequence = self.waiting.pop(0)
+            insort(self.running, sequence, key=lambda own: own.arrival)
+            if not sequence.is_decoding:
+                yield sequence
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if not self.cache.free_rows:
+            return False
+        if not self.running:
+            self.cache.shrink_for(sequence)
+        prefix = self.cache.find_prefix(sequence)
+        if self._will_be_cached(sequence, prefix) or not self.cache.admit(sequence, prefix, self.running):
+            return False
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = prefix.num_tokens
+        return True
+
+    def _will_be_cached(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Whether a running sequence is about to compute much that this one could then reuse."""
+        for other in self.running:
+            if not other.is_decoding:
+                gained = sequence.cache_keys[prefix.num_tokens : sequence.common_prefix(other)]
+                if len(gained) >= WORTH_WAITING_TOKENS or min(gained, default=0) < 0:
+                    return True
+        return False
+
+    def _chunks(self, sequence: Sequence, start: int, stop: int) -> Iterator[Chunk]:
+        """Cut wherever its recurrent state is to be saved."""
+        cuts = [point for point in sequence.checkpoint_at if start < point < stop]
+        for first, end in itertools.pairwise([start, *cuts, stop]):
+            yield Chunk(
+                request_id=sequence.request_id,
+                start=first,
+                stop=end,
+                token_ids=np.array(sequence.token_ids[first:end]),
+                is_media=np.array(sequence.cache_keys[first:end]) < 0,
+                positions=sequence.positions(first, end),
+                pages=sequence.pages,
+                row=sequence.row,
+                checkpoint_row=self.cache.checkpoints.allocate() if end in sequence.checkpoint_at else None,
+                is_last=end == len(sequence),
+            )

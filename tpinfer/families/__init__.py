@@ -10,9 +10,9 @@ from tpinfer.families.llava_onevision import LlavaOnevision
 from tpinfer.families.ovis2 import Ovis2
 from tpinfer.families.qwen import Qwen3VL, Qwen25VL
 from tpinfer.families.smolvlm import SmolVLM
+from tpinfer.model.blueprint import Blueprint, read_config
+from tpinfer.model.hub import ModelFiles
 from tpinfer.options import ModelOptions
-from tpinfer.parallel.blueprint import Blueprint, read_config
-from tpinfer.parallel.hub import ModelFiles
 
 #: By `model_type`. Any other takes the general route.
 FAMILIES: dict[str, type[Family]] = {

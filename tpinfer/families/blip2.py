@@ -7,16 +7,12 @@ from torch import Tensor
 
 from tpinfer.errors import InputError
 from tpinfer.families.base import Family
+from tpinfer.families.encoder import Encoder
 from tpinfer.families.prompt import Visual
+from tpinfer.families.prompter import Prompter
 
 
-class Blip2(Family):
-    extra_plan: ClassVar[Mapping[str, str]] = {
-        "*.self_attn.[qkv]_proj": "colwise",
-        "*.self_attn.out_proj": "rowwise",
-        "*.fc1": "colwise",
-        "*.fc2": "rowwise",
-    }
+class Blip2Prompter(Prompter):
     probe_device = "meta"
 
     def description_request(self, visuals: Sequence[Visual]) -> str:
@@ -44,5 +40,18 @@ class Blip2(Family):
         )
         return inputs, str(self.processor.image_token) * self.config.num_query_tokens
 
+
+class Blip2Encoder(Encoder):
     def language_model(self, model: Any) -> Any:
         return model.language_model
+
+
+class Blip2(Family):
+    prompter_type = Blip2Prompter
+    encoder_type = Blip2Encoder
+    extra_plan: ClassVar[Mapping[str, str]] = {
+        "*.self_attn.[qkv]_proj": "colwise",
+        "*.self_attn.out_proj": "rowwise",
+        "*.fc1": "colwise",
+        "*.fc2": "rowwise",
+    }

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpinfer.families.base import Family, as_rows
+from tpinfer.families.base import Family
+from tpinfer.families.encoder import Encoder, as_rows
 from tpinfer.families.prompt import Visual
+from tpinfer.families.prompter import Prompter
 from tpinfer.media import Picture
 from tpinfer.options import PartOptions
 
 
-class LlavaOnevision(Family):
+class LlavaOnevisionPrompter(Prompter):
     takes_video = True
     probe_device = "meta"
 
@@ -32,8 +34,15 @@ class LlavaOnevision(Family):
             "batch_num_images": torch.tensor([2]),
         }, text
 
+
+class LlavaOnevisionEncoder(Encoder):
     def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
         if not visual.samples:
             return super().encode(model, visual, inputs)
         # Each call ends with a newline feature, which only the video's last piece has room for.
         return as_rows(model.get_video_features(inputs["pixel_values"][None], return_dict=True).pooler_output)[:, None]
+
+
+class LlavaOnevision(Family):
+    prompter_type = LlavaOnevisionPrompter
+    encoder_type = LlavaOnevisionEncoder

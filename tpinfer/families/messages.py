@@ -9,7 +9,7 @@ from typing import Any
 from qwen_vl_utils import extract_vision_info
 
 from tpinfer.errors import InputError
-from tpinfer.media.source import is_url
+from tpinfer.media.source import is_url, local_path
 from tpinfer.options import MediaOptions, PartOptions
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -20,6 +20,8 @@ LOCATION_KEYS = ("image", "video", "image_url", "video_url", "url", "path")
 class MediaPart:
     location: Any
     options: PartOptions
+    #: What the message calls it, "image" or "video". The content decides how it is read.
+    kind: str = "image"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def single_turn(media: Sequence[Any], prompt: str | None, system: str | None, de
 
 
 def with_system(turns: list[Turn], system: str | None) -> list[Turn]:
-    if system is not None and turns[0].role == "system":
+    if system is not None and turns and turns[0].role == "system":
         raise InputError("--system was given, and the messages have a system message already.")
     return turns if system is None else [Turn("system", (_text(system),), {}), *turns]
 
@@ -58,6 +60,29 @@ def parse_messages(messages: Any, defaults: MediaOptions) -> list[Turn]:
     return turns
 
 
+def to_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    """The reverse of `parse_messages`, with absolute paths, so that it can be saved anywhere."""
+
+    def as_part(part: str | MediaPart | None) -> dict[str, Any]:
+        if not isinstance(part, MediaPart):
+            return {"type": "text", "text": part}
+        options = {key: value for key, value in vars(part.options).items() if value is not None}
+        return {"type": part.kind, part.kind: _absolute(part.location), **options}
+
+    def content(turn: Turn) -> Any:
+        is_plain_text = len(turn.parts) == 1 and isinstance(turn.parts[0], str)
+        return turn.parts[0] if is_plain_text else list(map(as_part, turn.parts))
+
+    return [{"role": turn.role, "content": content(turn), **turn.extra} for turn in turns]
+
+
+def _absolute(location: Any) -> Any:
+    if isinstance(location, list | tuple):
+        return list(map(_absolute, location))
+    path = local_path(location)
+    return os.path.abspath(path) if path else location
+
+
 def media_parts(turns: Sequence[Turn]) -> list[MediaPart]:
     return [part for turn in turns for part in turn.parts if isinstance(part, MediaPart)]
 
@@ -72,8 +97,16 @@ def _turn(message: Any, defaults: PartOptions) -> Turn:
         content = [content]
     if not isinstance(content, list | tuple) or not content:
         raise InputError("its content must be text or a list of parts.")
+    _check_tool_calls(message.get("tool_calls") or [])
     extra = {key: value for key, value in message.items() if key not in ("role", "content")}
     return Turn(ROLES[message["role"]], tuple(_part(part, defaults) for part in content), extra)
+
+
+def _check_tool_calls(calls: Any) -> None:
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not {"name", "arguments"} <= function.keys():
+            raise InputError('its tool_calls must be a list, and each needs a "name" and "arguments".')
 
 
 def _part(part: Any, defaults: PartOptions) -> str | MediaPart:
@@ -87,7 +120,8 @@ def _part(part: Any, defaults: PartOptions) -> str | MediaPart:
         location = location.get("url") if isinstance(location, Mapping) else location
         if location is None:
             raise InputError(f"a part of type {part.get('type')} needs a path or URL.")
-        return MediaPart(location, defaults.updated(part))
+        is_video = "video" in str(part.get("type")) or "video" in part
+        return MediaPart(location, defaults.updated(part), "video" if is_video else "image")
     if part.get("type", "text") not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
         raise InputError(f"a part must be text, an image or a video, not {part!r:.60}.")
     return _text(part["text"])

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from tpinfer.families.base import Family
+from tpinfer.families.encoder import Encoder
+from tpinfer.families.prompter import Prompter
 
 
-class Ovis2(Family):
+class Ovis2Prompter(Prompter):
     tiled = True
     probe_device = "meta"
 
+
+class Ovis2Encoder(Encoder):
     def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
         inputs = super().chunk_inputs(model, ids, is_media, features)
         table, markers = model.base_model.visual_embeddings_table, self.config.visual_indicator_token_ids
@@ -19,3 +23,8 @@ class Ovis2(Family):
         for marker, row in zip(markers, rows):
             inputs["inputs_embeds"][ids == marker] = row
         return inputs
+
+
+class Ovis2(Family):
+    prompter_type = Ovis2Prompter
+    encoder_type = Ovis2Encoder

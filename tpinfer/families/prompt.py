@@ -57,7 +57,7 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def keys(self) -> np.ndarray:
+    def cache_keys(self) -> np.ndarray:
         """Tokens for matching prefixes. Different videos have the same placeholders, so those are replaced."""
         keys = self.ids.astype(np.int64)
         keys[self.is_media] = np.repeat([v.key() for v in self.visuals], [sum(v.pieces) for v in self.visuals])

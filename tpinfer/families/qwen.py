@@ -12,21 +12,19 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from tpinfer.families.base import Family, as_rows, timing
+from tpinfer.families.base import Family
+from tpinfer.families.encoder import Encoder, as_rows
 from tpinfer.families.prompt import Prompt, Visual
+from tpinfer.families.prompter import Prompter, timing
 from tpinfer.media import Clip, Picture, Sample
 from tpinfer.media.base import Stretch
 from tpinfer.options import PartOptions
 
 
-class Qwen3VL(Family):
+class Qwen3VLPrompter(Prompter):
     takes_video = True
     probe_device = "meta"
     default_fps = 2.0
-
-    @property
-    def depth(self) -> int:  # type: ignore[override]
-        return 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())
 
     def frame_limit(self, options: PartOptions) -> int:
         return options.max_frames or self.processor.video_processor.max_frames
@@ -85,32 +83,6 @@ class Qwen3VL(Family):
         pixels = size[0] * size[1] * vision.temporal_patch_size
         return Visual(media, options, samples, size, text, pieces, pixels, {}, (pairs, rows, columns), seconds)
 
-    def resize(self, image: Image.Image, visual: Visual) -> Tensor:
-        # As the processor would, but to a size that was fixed for the whole video and not for these few frames.
-        resample = getattr(self.processor, f"{visual.kind}_processor").resample
-        return resize(pil_to_tensor(image), list(visual.size[::-1]), int(resample), antialias=True)
-
-    def pixels(self, visual: Visual, pieces: Sequence[int]) -> Generator[dict[str, Any]]:
-        settings = {"do_resize": False, "input_data_format": "channels_first", "return_tensors": "pt"}
-        if not visual.samples:
-            yield dict(self.processor.image_processor([next(self.frames(visual, []))], **settings))
-            return
-        pair = self.config.vision_config.temporal_patch_size
-        pairs = [visual.samples[index * pair : (index + 1) * pair] for index in pieces]
-        frames = self.frames(visual, list(itertools.chain(*pairs)))
-        for samples in pairs:
-            stack = torch.stack([next(frames) for _ in samples])
-            inputs = self.processor.video_processor(
-                [stack], do_sample_frames=False, cap_pixels_per_frame=True, **settings
-            )
-            yield {"pixel_values": inputs["pixel_values_videos"], "image_grid_thw": inputs["video_grid_thw"]}
-
-    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
-        output = model.base_model.get_image_features(**inputs, return_dict=True)
-        return torch.stack(
-            [as_rows(layer) for layer in (output.pooler_output, *output.get("deepstack_features", ()))], dim=1
-        )
-
     def positions(self, prompt: Prompt) -> Tensor:
         ids = torch.from_numpy(prompt.ids).long()[None]
         kinds = (ids == self.config.image_token_id) + 2 * (ids == self.config.video_token_id)
@@ -121,6 +93,51 @@ class Qwen3VL(Family):
         }
         seconds = torch.tensor([visual.seconds_per_piece for visual in prompt.visuals if visual.samples])
         return self.blueprint.skeleton.base_model.get_rope_index(ids, kinds, **grids, second_per_grid_ts=seconds)[0]
+
+
+class Qwen25VLPrompter(Qwen3VLPrompter):
+    def video_limits(self, options: PartOptions, count: int, pair: int) -> dict[str, Any]:
+        """This processor's limits are on one frame."""
+        usual = self.processor.video_processor.size
+        most = min(options.max_pixels or usual.longest_edge, (options.total_pixels or 2**62) * pair // count)
+        return {
+            "size": {
+                "shortest_edge": min(options.min_pixels or usual.shortest_edge, int(most / 1.05)),
+                "longest_edge": most,
+            }
+        }
+
+
+class QwenEncoder(Encoder):
+    @property
+    def depth(self) -> int:
+        return 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())
+
+    def resize(self, image: Image.Image, visual: Visual) -> Tensor:
+        # As the processor would, but to a size that was fixed for the whole video and not for these few frames.
+        resample = getattr(self.prompter.processor, f"{visual.kind}_processor").resample
+        return resize(pil_to_tensor(image), list(visual.size[::-1]), int(resample), antialias=True)
+
+    def pixels(self, visual: Visual, pieces: Sequence[int]) -> Generator[dict[str, Any]]:
+        settings = {"do_resize": False, "input_data_format": "channels_first", "return_tensors": "pt"}
+        if not visual.samples:
+            yield dict(self.prompter.processor.image_processor([next(self.frames(visual, []))], **settings))
+            return
+        pair = self.config.vision_config.temporal_patch_size
+        pairs = [visual.samples[index * pair : (index + 1) * pair] for index in pieces]
+        frames = self.frames(visual, list(itertools.chain(*pairs)))
+        for samples in pairs:
+            stack = torch.stack([next(frames) for _ in samples])
+            inputs = self.prompter.processor.video_processor(
+                [stack], do_sample_frames=False, cap_pixels_per_frame=True, **settings
+            )
+            yield {"pixel_values": inputs["pixel_values_videos"], "image_grid_thw": inputs["video_grid_thw"]}
+
+    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
+        output = model.base_model.get_image_features(**inputs, return_dict=True)
+        return torch.stack(
+            [as_rows(layer) for layer in (output.pooler_output, *output.get("deepstack_features", ()))], dim=1
+        )
 
     def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
         if self.depth == 1 or not len(features):
@@ -135,14 +152,11 @@ class Qwen3VL(Family):
         }
 
 
-class Qwen25VL(Qwen3VL):
-    def video_limits(self, options: PartOptions, count: int, pair: int) -> dict[str, Any]:
-        """This processor's limits are on one frame."""
-        usual = self.processor.video_processor.size
-        most = min(options.max_pixels or usual.longest_edge, (options.total_pixels or 2**62) * pair // count)
-        return {
-            "size": {
-                "shortest_edge": min(options.min_pixels or usual.shortest_edge, int(most / 1.05)),
-                "longest_edge": most,
-            }
-        }
+class Qwen3VL(Family):
+    prompter_type = Qwen3VLPrompter
+    encoder_type = QwenEncoder
+
+
+class Qwen25VL(Family):
+    prompter_type = Qwen25VLPrompter
+    encoder_type = QwenEncoder

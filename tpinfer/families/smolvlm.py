@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from tpinfer.families.base import Family
+from tpinfer.families.encoder import Encoder
 from tpinfer.families.prompt import Visual
+from tpinfer.families.prompter import Prompter
 from tpinfer.media import Picture
 from tpinfer.options import PartOptions
 
 
-class SmolVLM(Family):
+class SmolVLMPrompter(Prompter):
     takes_video = True
     tiled = True
     probe_device = "meta"
@@ -24,5 +26,12 @@ class SmolVLM(Family):
         edge = int(math.sqrt(options.max_pixels * shape))
         return {"size": {"longest_edge": max(2, min(edge, self.processor.image_processor.size.longest_edge))}}
 
+
+class SmolVLMEncoder(Encoder):
     def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
         return super().encode(model, visual, {"pixel_values": inputs["pixel_values"][None]})
+
+
+class SmolVLM(Family):
+    prompter_type = SmolVLMPrompter
+    encoder_type = SmolVLMEncoder

@@ -1,16 +1,16 @@
-"""Each fast operation beside its plain torch twin, and the choice between them."""
+"""Each fast operation beside its reference in plain torch, and the choice between them."""
 
 import torch
 
 from tpinfer.errors import first_line
 from tpinfer.kernels import native
 from tpinfer.kernels.cpu import CpuKernels
-from tpinfer.kernels.twins import Kernels
+from tpinfer.kernels.reference import Kernels
 from tpinfer.kernels.weights import Weight
 
 
 def select(device: torch.device, dtype: torch.dtype) -> tuple[Kernels, str | None]:
-    """The fastest kernels that work here and, if those are the twins, the reason."""
+    """The fastest kernels that work here and, if those are the reference ones, the reason."""
     if device.type == "cpu":
         try:
             return CpuKernels(native.library()), None

@@ -2,15 +2,16 @@
 
 enum { KEYS = 64 };  // scored between two updates of the running softmax
 
-// One query head over n <= KEYS keys. `state` is the unnormalised output, then the largest score and the mass.
-INLINE void attend_block(int format, const float *q, const char *keys, const char *values, long n, long dim,
-                         float scale, float softcap, float *state) {
+// One query head over n <= KEYS keys, of which the s-th starts at element at[s].
+// `state` is the unnormalised output, then the largest score and the mass.
+INLINE void attend_block(int format, const float *q, const char *keys, const char *values, const long *at, long n,
+                         long dim, float scale, float softcap, float *state) {
     float scores[KEYS + 8], top = state[dim];
     for (long s = 0; s < n; s += 4) {
         vec dots[4] = {0};
         for (long i = 0; i < dim; i += 8)
             UNROLL for (int j = 0; j < 4; j++)
-                dots[j] += load8(F32, q, i) * load_some(format, keys, MIN(s + j, n - 1) * dim + i, dim - i);
+                dots[j] += load8(F32, q, i) * load_some(format, keys, at[MIN(s + j, n - 1)] + i, dim - i);
         UNROLL for (int j = 0; j < 4; j++) scores[s + j] = total(dots[j]) * scale;
     }
     for (long s = 0; s < n; s++) {
@@ -30,34 +31,49 @@ INLINE void attend_block(int format, const float *q, const char *keys, const cha
         vec sums[4];
         UNROLL for (int j = 0; j < 4; j++) sums[j] = load8(F32, state, i + 8 * j) * fade;
         for (long s = 0; s < n; s++)
-            UNROLL for (int j = 0; j < 4; j++) sums[j] += scores[s] * load8(format, values, s * dim + i + 8 * j);
+            UNROLL for (int j = 0; j < 4; j++) sums[j] += scores[s] * load8(format, values, at[s] + i + 8 * j);
         UNROLL for (int j = 0; j < 4; j++) store8(F32, state, i + 8 * j, sums[j]);
     }
     for (; i < dim; i += 8) {
         vec sum = load_some(F32, state, i, dim - i) * fade;
-        for (long s = 0; s < n; s++) sum += scores[s] * load_some(format, values, s * dim + i, dim - i);
+        for (long s = 0; s < n; s++) sum += scores[s] * load_some(format, values, at[s] + i, dim - i);
         store_some(F32, state, i, dim - i, sum);
     }
     state[dim] = top;
     state[dim + 1] = state[dim + 1] * fade + total(mass);
 }
 
+typedef struct {
+    const int *page_tables;
+    const long *rows, *lengths, *slots;
+    long table_width, page_size;
+} Paging;  // as _Paging in cpu.py
+
+// Fills at[] with where n of a sequence's tokens, from `first`, start among one head's elements.
+static void locate(const Paging *paging, long sequence, long first, long n, long dim, long *at) {
+    const int *page = paging->page_tables + paging->rows[sequence] * paging->table_width + first / paging->page_size;
+    for (long s = 0, offset = first % paging->page_size; s < n; s++) {
+        at[s] = (*page * paging->page_size + offset) * dim;
+        if (++offset == paging->page_size) page++, offset = 0;
+    }
+}
+
 void decode_attention(long format, const char *q, const char *k, const char *v, char *keys, char *values,
-                      const long *spans, long batch, long heads, long kv_heads, long slots, long dim, float scale,
+                      const Paging *paging, long batch, long heads, long kv_heads, long slots, long dim, float scale,
                       long window, float softcap, char *out) {
     const long group = heads / kv_heads, line = byte_count(format, dim), size = dim + 2;
     // A context is cut in parts when whole KV heads would not keep the threads evenly busy.
     const long parts = batch * kv_heads % threads ? threads : 1;
     float *states = arena(SUMS, batch * heads * parts * size * sizeof(float));
     for (long i = 0; i < batch * kv_heads; i++) {
-        long slot = i % kv_heads * slots + spans[batch + i / kv_heads];
+        long slot = i % kv_heads * slots + paging->slots[i / kv_heads];
         memcpy(keys + slot * line, k + i * line, line);
         memcpy(values + slot * line, v + i * line, line);
     }
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (long task = 0; task < batch * kv_heads * parts; task++) {
         long i = task / parts, part = task % parts, row = i / kv_heads;
-        long first = spans[row], length = spans[batch + row] + 1 - first;
+        long first = 0, length = paging->lengths[row];
         if (window && length > window) first += length - window, length = window;
         float queries[group][padded(dim)];
         memset(queries, 0, sizeof queries);
@@ -67,13 +83,16 @@ void decode_attention(long format, const char *q, const char *k, const char *v, 
             memset(STATE(g), 0, size * sizeof(float));
             STATE(g)[dim] = -INFINITY;
         }
+        const char *k_head = keys + i % kv_heads * slots * line, *v_head = values + i % kv_heads * slots * line;
         for (long s = length * part / parts, stop = length * (part + 1) / parts; s < stop; s += KEYS) {
-            long at = (i % kv_heads * slots + first + s) * line, n = MIN(KEYS, stop - s);
-            for (long ahead = 0; ahead < n * line; ahead += 64) __builtin_prefetch(values + at + ahead);
+            long at[KEYS], n = MIN(KEYS, stop - s);
+            locate(paging, row, first + s, n, dim, at);
+            for (long t = 0; t < n; t++)
+                for (long ahead = 0; ahead < line; ahead += 64) __builtin_prefetch(v_head + byte_count(format, at[t]) + ahead);
             for (long g = 0; g < group; g++)
-                if (format == BF16) attend_block(BF16, queries[g], keys + at, values + at, n, dim, scale, softcap, STATE(g));
-                else if (format == F16) attend_block(F16, queries[g], keys + at, values + at, n, dim, scale, softcap, STATE(g));
-                else attend_block(F32, queries[g], keys + at, values + at, n, dim, scale, softcap, STATE(g));
+                if (format == BF16) attend_block(BF16, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
+                else if (format == F16) attend_block(F16, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
+                else attend_block(F32, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
         }
     }
     for (long h = 0; h < batch * heads; h++) {

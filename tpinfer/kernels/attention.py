@@ -19,6 +19,23 @@ class Attending(NamedTuple):
     softcap: float = 0.0
 
 
+class Paging(NamedTuple):
+    """Where the sequences of a decode step are in the paged cache. A slot holds one token, and a page `page_size`."""
+
+    page_tables: Tensor  # int32 [any, pages]: each row lists one sequence's pages in order
+    rows: Tensor  # int64 [batch]: each sequence's row there, and in any recurrent state
+    lengths: Tensor  # int64 [batch]: its tokens, the new one included
+    slots: Tensor  # int64 [batch]: where the new token goes
+    page_size: int
+
+
+def read_pages(cached: Tensor, pages: Tensor | slice, length: int, page_size: int) -> Tensor:
+    """A sequence's first `length` tokens from `cached`, [kv_heads, slots, dim]. Consecutive pages are not copied."""
+    paged = cached.unflatten(1, (-1, page_size))  # [kv_heads, pages, page_size, dim]
+    own = paged[:, pages] if isinstance(pages, slice) else paged.index_select(1, pages)
+    return own.flatten(1, 2)[:, :length]
+
+
 @functools.cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
     """Whether torch's matrix products in this dtype beat widening to float32, which takes hardware support."""

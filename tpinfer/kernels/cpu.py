@@ -1,4 +1,4 @@
-"""The native CPU kernels behind the twins' interface."""
+"""The native CPU kernels behind the reference kernels' interface."""
 
 import ctypes
 
@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpinfer.kernels.attention import Attending, cpu_multiplies
+from tpinfer.kernels.attention import Attending, Paging, cpu_multiplies
 from tpinfer.kernels.native import FORMATS, call
-from tpinfer.kernels.twins import Experts, Kernels, Unary, token_major
+from tpinfer.kernels.reference import Experts, Kernels, Unary, token_major
 from tpinfer.kernels.weights import Weight
 
 #: From this many tokens up, a product is bound by arithmetic rather than by reading the weights.
@@ -46,6 +46,17 @@ class _Heads(ctypes.Structure):
     def __init__(self, x: Tensor) -> None:
         self.keep = x = x if x.stride(2) == 1 else x.contiguous()
         super().__init__(x.data_ptr(), *x.shape[:2], *x.stride()[:2])
+
+
+class _Paging(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("page_tables", "rows", "lengths", "slots")),
+        *((name, ctypes.c_long) for name in ("table_width", "page_size")),
+    )
+
+    def __init__(self, paging: Paging) -> None:
+        tensors = (paging.page_tables, paging.rows, paging.lengths, paging.slots)
+        super().__init__(*(tensor.data_ptr() for tensor in tensors), paging.page_tables.shape[1], paging.page_size)
 
 
 def _has_tile_unit(dtype: torch.dtype) -> bool:
@@ -91,17 +102,17 @@ class CpuKernels(Kernels):
         return run
 
     def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
-        twin = super().experts(gate_up, down, activation)
+        reference = super().experts(gate_up, down, activation)
         if activation is not F.silu:
             self.static = False
-            return twin
+            return reference
         matrices, kernel, count = (_Matrix(gate_up), _Matrix(down)), self.library.experts, len(down.data)
         tile_unit = _has_tile_unit(down.data.dtype)
 
-        def run(x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+        def run(x: Tensor, ids: Tensor, routing_weights: Tensor) -> Tensor:
             if tile_unit and ids.numel() >= MANY_TOKENS * count:
-                return twin(x, ids, gains)
-            x, ids, gains = x.contiguous(), ids.long().contiguous(), gains.to(x.dtype).contiguous()
+                return reference(x, ids, routing_weights)
+            x, ids, routing_weights = x.contiguous(), ids.long().contiguous(), routing_weights.to(x.dtype).contiguous()
             y = torch.empty_like(x)
             call(
                 kernel,
@@ -111,7 +122,7 @@ class CpuKernels(Kernels):
                 x.data_ptr(),
                 *ids.shape,
                 ids.data_ptr(),
-                gains.data_ptr(),
+                routing_weights.data_ptr(),
                 y.data_ptr(),
             )
             return y
@@ -159,14 +170,15 @@ class CpuKernels(Kernels):
         return out
 
     def decode_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, how: Attending
+        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending
     ) -> Tensor:
         batch, heads, _, dim = q.shape
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out = q.new_empty((batch, 1, heads, dim))
         call(
             self.library.decode_attention, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), v.data_ptr(),
-            keys.data_ptr(), values.data_ptr(), spans.data_ptr(), batch, heads, *keys.shape, *how, out.data_ptr(),
+            keys.data_ptr(), values.data_ptr(), ctypes.byref(_Paging(paging)), batch, heads, *keys.shape, *how,
+            out.data_ptr(),
         )  # fmt: skip
         return out
 

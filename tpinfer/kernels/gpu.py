@@ -1,4 +1,4 @@
-"""The Triton kernels behind the twins' interface."""
+"""The Triton kernels behind the reference kernels' interface."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tpinfer.kernels import triton_kernels as tk
-from tpinfer.kernels.attention import Attending
-from tpinfer.kernels.twins import Experts, Kernels, Unary, store, token_major
+from tpinfer.kernels.attention import Attending, Paging
+from tpinfer.kernels.reference import Experts, Kernels, Unary, store, token_major
 from tpinfer.kernels.weights import Weight
 
 #: Programs that decode attention aims for: a few for each multiprocessor.
@@ -50,16 +50,16 @@ class TritonKernels(Kernels):
             return one_by_one
         numbers = torch.arange(len(down.data), device=down.data.device)
 
-        def run(x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+        def run(x: Tensor, ids: Tensor, routing_weights: Tensor) -> Tensor:
             if not self._suits(len(x)):
-                return one_by_one(x, ids, gains)
-            (tokens, fan), ids = ids.shape, ids.contiguous().view(-1)
-            mode, routing = tk.PAIRS, (ids, ids, ids, gains.contiguous())
+                return one_by_one(x, ids, routing_weights)
+            (tokens, top_k), ids = ids.shape, ids.contiguous().view(-1)
+            mode, routing = tk.PAIRS, (ids, ids, ids, routing_weights.contiguous())
             if len(ids) > len(numbers) // 2:
                 sorted_ids, order = ids.sort()
                 mode, routing = tk.SORTED, (ids, order, torch.searchsorted(sorted_ids, numbers, right=True), routing[3])
-            hidden = _matmul(x.contiguous(), gate_up, mode, len(ids), routing, fan, gated=True)  # [pairs, width]
-            return _matmul(hidden, down, mode, len(ids), routing).view(tokens, fan, -1).sum(1)
+            hidden = _matmul(x.contiguous(), gate_up, mode, len(ids), routing, top_k, gated=True)  # [pairs, width]
+            return _matmul(hidden, down, mode, len(ids), routing).view(tokens, top_k, -1).sum(1)
 
         return run
 
@@ -74,16 +74,17 @@ class TritonKernels(Kernels):
         return q, k
 
     def decode_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, how: Attending
+        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending
     ) -> Tensor:
-        store(k, v, keys, values, spans[1])
+        store(k, v, keys, values, paging.slots)
         (batch, heads, _, dim), (kv_heads, slots, _) = q.shape, keys.shape
         parts = min(64, next_power_of_2(cdiv(PROGRAMS, batch * kv_heads)))
         outs = q.new_empty((batch, heads, parts, dim), dtype=torch.float32)
         masses = q.new_empty((batch, heads, parts), dtype=torch.float32)
         group, width = heads // kv_heads, max(16, next_power_of_2(dim))
         tk.attend_part[batch, kv_heads, parts](
-            q.contiguous(), keys, values, spans, outs, masses, slots, how.scale,
+            q.contiguous(), keys, values, paging.page_tables, paging.rows, paging.lengths, outs, masses,
+            slots, paging.page_tables.shape[1], how.scale, PAGE=paging.page_size,
             GROUP=group, DIM=dim, WINDOW=how.window, SOFTCAP=how.softcap,
             BG=max(16, next_power_of_2(group)), BD=width,
             BS=64 if width * q.element_size() <= 256 else 16, num_stages=2,
@@ -99,7 +100,7 @@ def _matmul(
     mode: Any,
     count: int,
     routing: tuple[Tensor, ...] = (),
-    fan: int = 1,
+    top_k: int = 1,
     gated: bool = False,
 ) -> Tensor:
     width = weight.rows // 2 if gated else weight.rows
@@ -116,7 +117,7 @@ def _matmul(
     tk.grouped_matmul[blocks, cdiv(width, columns)](
         x, weight.data, scales, y, *(routing or (x,) * 4), count, width, weight.columns,
         scales.shape[-1] if packing else 0, packing.phase if packing else 0,
-        MODE=mode.value, GATED=gated, FAN=fan, EXPERTS=experts, LANES=next_power_of_2(experts),
+        MODE=mode.value, GATED=gated, TOP_K=top_k, EXPERTS=experts, LANES=next_power_of_2(experts),
         FORMAT=({"fp8": tk.FP8, "int4": tk.INT4}[packing.format] if packing else tk.PLAIN).value,
         ROW_BLOCK=packing.row_block if packing else 1, GROUP=packing.group if packing else 1,
         BM=rows, BN=columns, BK=depth, num_stages=3,

@@ -6,13 +6,13 @@ typedef struct {
     long format, rows, columns, row_block, group, phase, groups;
 } Matrix;  // as _Matrix in cpu.py; Packing in weights.py explains the scales
 
-// Rows of activations. Token t is row `pairs[t] / fan` when there are pairs, and row t otherwise.
+// Rows of activations. Token t is row `pairs[t] / top_k` when there are pairs, and row t otherwise.
 typedef struct {
     char *data;
     long format, width;
     const long *pairs;
-    long fan;
-    const float *gains;  // when writing: add gains[pairs[t]] times the result to what is there
+    long top_k;
+    const float *routing_weights;  // when writing: add routing_weights[pairs[t]] times the result to what is there
     const float *bias;
 } Rows;
 
@@ -57,7 +57,7 @@ enum {
 
 INLINE long padded(long n) { return (n + 7) / 8 * 8; }
 INLINE char *row_of(const Rows *r, long t) {
-    return r->data + byte_count(r->format, (r->pairs ? r->pairs[t] / r->fan : t) * r->width);
+    return r->data + byte_count(r->format, (r->pairs ? r->pairs[t] / r->top_k : t) * r->width);
 }
 
 INLINE int in_twos(const Matrix *w) { return HAS_TWO_BF16 && w->format == TWO_BF16; }
@@ -73,7 +73,7 @@ static void emit(const Rows *out, long t, long first, const float *values, long 
     for (long i = 0; i < n; i += 8) {
         vec v = load8(F32, values, i);
         if (out->bias) v += load_some(F32, out->bias, first + i, n - i);
-        if (out->gains) v = v * out->gains[out->pairs[t]] + load_some(F32, row, first + i, n - i);
+        if (out->routing_weights) v = v * out->routing_weights[out->pairs[t]] + load_some(F32, row, first + i, n - i);
         store_some(plain(out->format), row, first + i, n - i, v);
     }
 }
@@ -302,12 +302,12 @@ void linear(const Matrix *w, const float *bias, long format, char *x, long token
     multiply(*w, &in, 0, tokens, &out, room);
 }
 
-void experts(const Matrix *gate_up, const Matrix *down, long count, long format, char *x, long tokens, long fan,
+void experts(const Matrix *gate_up, const Matrix *down, long count, long format, char *x, long tokens, long top_k,
              const long *ids, const void *stored_gains, char *y) {
-    const long all = tokens * fan, size = down->rows;
+    const long all = tokens * top_k, size = down->rows;
     long *pairs = arena(PAIRS, all * (sizeof(long) + sizeof(float))), starts[count + 2];
-    float *gains = (float *)(pairs + all);
-    widen(format, stored_gains, gains, all);
+    float *routing_weights = (float *)(pairs + all);
+    widen(format, stored_gains, routing_weights, all);
     // A counting sort of the (token, choice) pairs by expert.
     memset(starts, 0, sizeof starts);
     for (long i = 0; i < all; i++) starts[ids[i] + 2]++;
@@ -327,7 +327,7 @@ void experts(const Matrix *gate_up, const Matrix *down, long count, long format,
                 long e = ids[pairs[at]];
                 n = MIN(starts[e + 1], stop) - at;
                 Rows hidden = {(char *)(between + (at - first) * gate_up->rows), F32, gate_up->rows};
-                Rows in = {x, format, size, pairs + at, fan}, out = {(char *)sums, F32, size, pairs + at, fan, gains};
+                Rows in = {x, format, size, pairs + at, top_k}, out = {(char *)sums, F32, size, pairs + at, top_k, routing_weights};
                 if (back) multiply(expert_of(*down, e), &hidden, 1, n, &out, room);
                 else multiply(expert_of(*gate_up, e), &in, 0, n, &hidden, room);
             }

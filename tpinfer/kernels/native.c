@@ -1,4 +1,4 @@
-// The CPU kernels, compiled on first use by native.py. twins.py says what each must compute.
+// The CPU kernels, compiled on first use by native.py. reference.py says what each must compute.
 #include <sched.h>
 #include <stdatomic.h>
 #include <unistd.h>

@@ -35,15 +35,15 @@ def weight_tile(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def grouped_matmul(  # type: ignore[no-untyped-def]
-    x, w, scales, y, ids, order, ends, gains, count, N, K, groups, phase,
-    MODE: tl.constexpr, GATED: tl.constexpr, FAN: tl.constexpr, EXPERTS: tl.constexpr, LANES: tl.constexpr,
+    x, w, scales, y, ids, order, ends, routing_weights, count, N, K, groups, phase,
+    MODE: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr, LANES: tl.constexpr,
     FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """y[p] = x[p // FAN] W[expert of p]^T for `count` pairs p.
+    """y[p] = x[p // TOP_K] W[expert of p]^T for `count` pairs p.
 
     GATED: W holds N gate rows and then N up rows, and y is silu(gate) * up. Otherwise an expert's result is
-    multiplied by gains[p]. SORTED: `order` lists the pairs by expert, and expert e's end at ends[e].
+    multiplied by routing_weights[p]. SORTED: `order` lists the pairs by expert, and expert e's end at ends[e].
     """
     block, lanes = tl.program_id(0), tl.arange(0, BM)
     if MODE == DENSE:
@@ -72,7 +72,7 @@ def grouped_matmul(  # type: ignore[no-untyped-def]
     first, second = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
     for start in range(0, K, BK):
         ks = start + tl.arange(0, BK)
-        a = tl.load(x + (pairs // FAN * K)[:, None] + ks[None, :], mask=live[:, None] & (ks < K)[None, :], other=0.0)
+        a = tl.load(x + (pairs // TOP_K * K)[:, None] + ks[None, :], mask=live[:, None] & (ks < K)[None, :], other=0.0)
         mask = (ks < K)[:, None] & (ns < N)[None, :]
         b = weight_tile(w, scales, rows, ks, mask, K, groups, phase, FORMAT, ROW_BLOCK, GROUP, x.dtype.element_ty)
         first = tl.dot(a, b, first, input_precision="ieee")
@@ -84,23 +84,24 @@ def grouped_matmul(  # type: ignore[no-untyped-def]
     if GATED:
         first = first / (1.0 + tl.exp(-first)) * second
     elif MODE != DENSE:
-        first = first * tl.load(gains + pairs, mask=live, other=0.0).to(tl.float32)[:, None]
+        first = first * tl.load(routing_weights + pairs, mask=live, other=0.0).to(tl.float32)[:, None]
     tl.store(
         y + (pairs * N)[:, None] + ns[None, :], first.to(y.dtype.element_ty), mask=live[:, None] & (ns < N)[None, :]
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_width"])
 def attend_part(  # type: ignore[no-untyped-def]
-    q, keys, values, spans, outs, masses, slots, scale,
+    q, keys, values, page_tables, rows, lengths, outs, masses, slots, table_width, scale, PAGE: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
 ):  # fmt: skip
     """One KV head's queries over one part of a sequence's context. Parts keep a GPU busy at a batch of one."""
     row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     parts = tl.num_programs(2)
-    first = tl.load(spans + row)
-    end = tl.load(spans + tl.num_programs(0) + row) + 1
+    page_table = page_tables + tl.load(rows + row) * table_width
+    end = tl.load(lengths + row)
+    first = end * 0
     if WINDOW > 0:
         first = tl.maximum(first, end - WINDOW)
     share = (end - first + parts * BS - 1) // (parts * BS) * BS
@@ -115,7 +116,8 @@ def attend_part(  # type: ignore[no-untyped-def]
     out = tl.zeros((BG, BD), tl.float32)
     for start in range(first, end, BS):
         ss = start + tl.arange(0, BS)
-        at = (head.to(tl.int64) * slots + ss)[:, None] * DIM + ds[None, :]
+        pages = tl.load(page_table + ss // PAGE, mask=ss < end, other=0).to(tl.int64)
+        at = (head.to(tl.int64) * slots + pages * PAGE + ss % PAGE)[:, None] * DIM + ds[None, :]
         mask = (ss < end)[:, None] & (ds < DIM)[None, :]
         scores = tl.dot(queries, tl.trans(tl.load(keys + at, mask=mask, other=0.0)), input_precision="ieee") * scale
         if SOFTCAP > 0:

@@ -6,16 +6,19 @@ from typing import Any
 
 from tpinfer.media.base import Clip, Media, Sample
 from tpinfer.media.frames import Animation, FrameList, frame_files
+from tpinfer.media.in_memory import is_array
 from tpinfer.media.picture import Picture, open_picture
-from tpinfer.media.source import Source, local_path, open_source
+from tpinfer.media.source import BYTES, Source, local_path, open_source
 from tpinfer.media.video import Video
 
 __all__ = ["Clip", "Media", "Picture", "Sample", "Source", "open_media"]
 
 
 def open_media(location: Any, frame_rate: float | None = None, timeout: float | None = None) -> Media:
-    """Open a path, URL, PIL image, folder or list of frames. The content decides the kind, never the name."""
-    if isinstance(location, Sequence) and not isinstance(location, str | bytes):
+    """Open a path, URL, folder, list of frames, bytes, PIL image or array. The content decides the kind."""
+    if is_array(location) and location.ndim == 4:
+        location = list(location)
+    if isinstance(location, Sequence) and not isinstance(location, (str, *BYTES)):
         return FrameList(
             f"a list of {len(location)} frames", [open_source(frame, timeout) for frame in location], frame_rate
         )

@@ -1,4 +1,4 @@
-"""Where bytes come from: a path, a URL, or an image in memory. All but a path end up in a temporary file."""
+"""Where bytes come from: a path, a URL, or the program's memory. All but a path end up in a temporary file."""
 
 import base64
 import binascii
@@ -16,9 +16,12 @@ from urllib.parse import unquote, unquote_to_bytes
 import requests
 from PIL.Image import Image
 
-from tpinfer.errors import InputError
+from tpinfer.errors import InputError, reading
 from tpinfer.log import MIB, size_text
 from tpinfer.media import limits
+from tpinfer.media.in_memory import is_array, to_image
+
+BYTES = (bytes, bytearray, memoryview)
 
 
 @dataclass
@@ -61,14 +64,14 @@ def is_url(text: str) -> bool:
 
 
 def open_source(location: Any, timeout: float | None = None) -> Source:
+    if is_array(location):
+        return _image(to_image(location))
     if isinstance(location, Image):
-        with tempfile.TemporaryFile() as file:
-            lossless = "PNG" if location.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
-            location.save(file, lossless, exif=location.getexif(), compress_level=1)
-            file.seek(0)
-            return _spool("an image in memory", chunks(file))
+        return _image(location)
+    if isinstance(location, BYTES):
+        return _spool("bytes in memory", [bytes(location)])
     if not isinstance(location, str | os.PathLike) or not str(location):
-        raise InputError(f"Media must be a path, a URL or a PIL image, not {location!r:.60}.")
+        raise InputError(f"Media must be a path, a URL, bytes, a PIL image or an array, not {location!r:.60}.")
     text = str(location)
     if path := local_path(text):
         return _file(text, path)
@@ -83,6 +86,16 @@ def chunks(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(8 * MIB), b"")
 
 
+def _image(image: Image) -> Source:
+    name = "an image in memory"
+    with tempfile.TemporaryFile() as file:
+        lossless = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+        with reading(name):  # PIL reads lazily, so the image's file may turn out to be closed or cut short
+            image.save(file, lossless, exif=image.getexif(), compress_level=1)
+        file.seek(0)
+        return _spool(name, chunks(file))
+
+
 def _file(name: str, path: str) -> Source:
     try:
         status = os.stat(path)
@@ -95,7 +108,8 @@ def _file(name: str, path: str) -> Source:
     if not status.st_size:
         raise InputError(f"{name}: the file is empty.")
     path = os.path.realpath(path)
-    return Source(name, f"{path}:{status.st_size}:{status.st_mtime_ns}", path)
+    # A copy can keep the size and the modification time, but not the inode's change time.
+    return Source(name, f"{path}:{status.st_size}:{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}", path)
 
 
 def _spool(name: str, content: Iterable[bytes]) -> Source:

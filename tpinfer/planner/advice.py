@@ -13,8 +13,8 @@ from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.log import plural, size_text
 from tpinfer.media import Clip, Sample
 from tpinfer.media.base import Stretch, even_times
+from tpinfer.model.partition import most_ranks
 from tpinfer.options import EngineOptions, Sampling
-from tpinfer.parallel.partition import most_ranks
 from tpinfer.planner.job import context_limit, size_job
 from tpinfer.planner.memory import Plan, make_plan
 from tpinfer.planner.target import Target
@@ -32,10 +32,10 @@ class Case:
     sampling: Sampling
     prompt: Prompt | int
     turns: Sequence[Turn] = ()
-    sequences: int = 1
+    max_num_seqs: int = 1
 
     def plan(self) -> Plan:
-        job = size_job(self.family, self.prompt, self.sampling, self.options, self.target.cuda, self.sequences)
+        job = size_job(self.family, self.prompt, self.sampling, self.options, self.target.cuda, self.max_num_seqs)
         return make_plan(self.family, job, self.target)
 
     @property
@@ -45,8 +45,8 @@ class Case:
     def with_media(self, change: Callable[[Visual], tuple[Any, Any]]) -> "Case":
         """`change` gives each visual's new media and options."""
         pictures = sum(not visual.samples for visual in self.visuals)
-        visuals = [describe_one(self.family, *change(visual), pictures) for visual in self.visuals]
-        return replace(self, prompt=compose(self.family, self.turns, visuals))
+        visuals = [describe_one(self.family.prompter, *change(visual), pictures) for visual in self.visuals]
+        return replace(self, prompt=compose(self.family.prompter, self.turns, visuals))
 
     def with_media_option(self, **values: Any) -> "Case":
         return self.with_media(lambda visual: (visual.media, visual.options.updated(values)))
@@ -92,10 +92,12 @@ def _remedies(case: Case, plan: Plan) -> list[str]:
         if replace(case, target=case.target.with_ranks(ranks)).plan().fits:
             lines.append(f"It fits on {plural(ranks, 'GPU' if case.target.cuda else 'rank')}.")
             break
+    if count := _largest(1, case.max_num_seqs - 1, lambda count: replace(case, max_num_seqs=count)):
+        lines.append(f"It fits with --max-num-seqs {count}.")
     if not _with_context(case, 2).plan().fits:  # the weights alone are too much
         return lines
     if videos := [visual for visual in case.visuals if visual.samples]:
-        now = max(case.family.frame_rate(visual.options) for visual in videos)
+        now = max(case.family.prompter.frame_rate(visual.options) for visual in videos)
         if fps := _largest(0.001, now, lambda fps: case.with_media_option(fps=fps), whole=False):
             lines.append(f"It fits with --fps {fps:g}.")
     if case.visuals:
@@ -105,7 +107,7 @@ def _remedies(case: Case, plan: Plan) -> list[str]:
     if case.options.max_model_len:
         if tokens := _largest(
             plan.job.prompt_tokens + 1,
-            plan.job.slots,
+            plan.job.num_slots,
             lambda n: replace(case, options=replace(case.options, max_model_len=n)),
         ):
             lines.append(f"It fits with --max-model-len {tokens}.")
@@ -114,7 +116,9 @@ def _remedies(case: Case, plan: Plan) -> list[str]:
     ):
         lines.append(f"It fits with --max-tokens {tokens}.")
     if chunk := _largest(
-        16, plan.job.chunk, lambda n: replace(case, options=replace(case.options, max_num_batched_tokens=n))
+        16,
+        plan.job.max_num_batched_tokens,
+        lambda n: replace(case, options=replace(case.options, max_num_batched_tokens=n)),
     ):
         lines.append(f"It fits with --max-num-batched-tokens {chunk}.")
     if not case.visuals and not case.options.max_model_len:
@@ -131,8 +135,8 @@ def _headroom(case: Case) -> list[str]:
     def lasting(seconds: float) -> Case:
         return case.with_media(lambda v: (_Imagined(v.media, seconds), whole) if v is video else (v.media, v.options))
 
-    frames = case.family.frame_limit(whole)
-    longest = math.ceil(frames / case.family.frame_rate(whole))
+    frames = case.family.prompter.frame_limit(whole)
+    longest = math.ceil(frames / case.family.prompter.frame_rate(whole))
     seconds = _largest(1, longest, lasting)
     if seconds == longest:
         line = f"A video like this would fit at any length: past {longest:,} s it stays at {frames} frames."
@@ -142,11 +146,11 @@ def _headroom(case: Case) -> list[str]:
 
 
 def _with_context(case: Case, tokens: int) -> Case:
-    return replace(case, prompt=0, options=replace(case.options, max_model_len=tokens))
+    return replace(case, prompt=0, options=replace(case.options, max_model_len=tokens, max_total_tokens=None))
 
 
 def _longest_context(case: Case) -> str:
-    limit, _ = context_limit(case.family, replace(case.options, max_model_len=None))
+    limit, _ = context_limit(case.family, replace(case.options, max_model_len=None, max_total_tokens=None))
     tokens = _largest(2, limit, lambda tokens: _with_context(case, tokens))
     whole = ", all that the model has" if tokens == limit else ""
     return f"The longest context of text that fits is {tokens:,} tokens{whole}."

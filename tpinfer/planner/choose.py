@@ -4,9 +4,9 @@ import os
 
 from tpinfer import log
 from tpinfer.families import open_family
+from tpinfer.model.hub import fetch_settings
+from tpinfer.model.partition import most_ranks
 from tpinfer.options import EngineOptions, ModelOptions, Sampling
-from tpinfer.parallel.hub import fetch_settings
-from tpinfer.parallel.partition import most_ranks
 from tpinfer.planner.advice import Case
 from tpinfer.planner.target import Target
 

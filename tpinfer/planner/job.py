@@ -16,15 +16,15 @@ GPU_CHUNK, CPU_CHUNK = 2048, 512
 class Job:
     prompt_tokens: int
     answer_tokens: int
-    #: Tokens that the cache holds, over all sequences.
-    slots: int
-    chunk: int
+    #: Tokens that the cache must be able to hold for this request.
+    num_slots: int
+    max_num_batched_tokens: int
     visuals: tuple[Visual, ...] = ()
-    sequences: int = 1
+    max_num_seqs: int = 1
     graphs: bool = True
 
 
-def chunk_size(options: EngineOptions, cuda: bool) -> int:
+def max_num_batched_tokens(options: EngineOptions, cuda: bool) -> int:
     return options.max_num_batched_tokens or (GPU_CHUNK if cuda else CPU_CHUNK)
 
 
@@ -38,11 +38,15 @@ def context_limit(family: Family, options: EngineOptions) -> tuple[int, str]:
         limit, why = rope["original_max_position_embeddings"], "the context within which tpinfer runs longrope"
     if options.max_model_len and options.max_model_len > limit:
         raise DoesNotFit(f"--max-model-len {options.max_model_len:,} is past {why}, {limit:,} tokens.")
-    return (options.max_model_len, "--max-model-len") if options.max_model_len else (limit, why)
+    if options.max_model_len:
+        return options.max_model_len, "--max-model-len"
+    if options.max_total_tokens and options.max_total_tokens < limit:
+        return options.max_total_tokens, "--max-total-tokens"
+    return limit, why
 
 
 def size_job(
-    family: Family, prompt: Prompt | int, sampling: Sampling, options: EngineOptions, cuda: bool, sequences: int = 1
+    family: Family, prompt: Prompt | int, sampling: Sampling, options: EngineOptions, cuda: bool, max_num_seqs: int = 1
 ) -> Job:
     """`prompt` may be a bare length. The answer is given what room the context leaves, which may be none."""
     tokens, visuals, thinking = (
@@ -50,13 +54,12 @@ def size_job(
     )
     wanted = sampling.max_tokens or (THINKING_TOKENS if thinking else ANSWER_TOKENS)
     answer = max(0, min(wanted, context_limit(family, options)[0] - tokens))
-    slots = max(tokens + answer, options.max_model_len or 0)
     return Job(
-        tokens,
-        answer,
-        slots,
-        chunk_size(options, cuda),
-        tuple(visuals),
-        sequences,
+        prompt_tokens=tokens,
+        answer_tokens=answer,
+        num_slots=max(tokens + answer, options.max_model_len or 0),
+        max_num_batched_tokens=max_num_batched_tokens(options, cuda),
+        visuals=tuple(visuals),
+        max_num_seqs=max_num_seqs,
         graphs=not options.enforce_eager,
     )

@@ -7,10 +7,12 @@ from typing import Any
 
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Visual
-from tpinfer.kernels.attention import BLOCK
 from tpinfer.log import MIB
-from tpinfer.parallel.blueprint import Blueprint
-from tpinfer.parallel.partition import Share
+from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.cache import PAGE_SIZE, CacheSpec
+from tpinfer.model.layers import KINDS
+from tpinfer.model.layers.base import Workload
+from tpinfer.model.partition import Share
 from tpinfer.planner.job import Job
 from tpinfer.planner.target import CUDA_CONTEXT_BYTES, Target
 
@@ -60,7 +62,7 @@ class Plan:
     target: Target
     ranks: tuple[RankPlan, ...]
     #: The most tokens that the cache could hold with everything else as it is.
-    room: int
+    kv_capacity: int
 
     @property
     def memory_fits(self) -> bool:
@@ -82,39 +84,29 @@ class _Shard:
     rank: int
     shares: list[Share]
     weight_bytes: int
-    bytes_per_token: int
-    bytes_per_state: int
+    cache: CacheSpec
 
 
 @functools.lru_cache(maxsize=256)
-def _shard(blueprint: Blueprint, ranks: int, rank: int, tied: int) -> _Shard:
+def _shard(blueprint: Blueprint, ranks: int, rank: int, max_num_seqs: int, tied: int) -> _Shard:
     """`tied` counts the tied parameters, so that finding a pair to differ gives a new plan."""
-    shares, item = blueprint.shares(ranks, rank), blueprint.dtype.itemsize
-    per_token = per_state = 0
-    for share in shares:
-        module = blueprint.skeleton.get_submodule(share.block.module)
-        if share.block.kind == "attention":
-            per_token += 2 * len(share.groups) * module.head_dim * item
-        elif share.block.kind == "recurrent":
-            channels = 2 * len(share.groups) * module.head_k_dim + len(share.units) * module.head_v_dim
-            per_state += (
-                channels * module.conv_kernel_size * item + len(share.units) * module.head_k_dim * module.head_v_dim * 4
-            )
-    return _Shard(
-        rank, shares, sum(holding.bytes for holding in blueprint.holdings(ranks, rank).values()), per_token, per_state
-    )
+    weight_bytes = sum(holding.bytes for holding in blueprint.holdings(ranks, rank).values())
+    return _Shard(rank, blueprint.shares(ranks, rank), weight_bytes, blueprint.cache_spec(ranks, rank, max_num_seqs))
 
 
 def make_plan(family: Family, job: Job, target: Target) -> Plan:
-    shards = [_shard(family.blueprint, target.ranks, rank, len(family.blueprint.tied)) for rank in range(target.ranks)]
+    blueprint = family.blueprint
+    shards = [
+        _shard(blueprint, target.ranks, rank, job.max_num_seqs, len(blueprint.tied)) for rank in range(target.ranks)
+    ]
     for graph_bytes in (GRAPH_POOL_BYTES if target.cuda else TAPE_BYTES, 0) if job.graphs else (0,):
         ranks = tuple(
             _rank_plan(family, job, target, shard, graph_bytes, limit) for shard, limit in zip(shards, target.limits)
         )
         if all(rank.spare_bytes >= 0 for rank in ranks):
             break
-    more_slots = min(_growth_bytes(rank, target) // shard.bytes_per_token for rank, shard in zip(ranks, shards))
-    return Plan(job, target, ranks, job.slots + more_slots)
+    more_pages = min(_growth_bytes(rank, target) // shard.cache.bytes_per_page for rank, shard in zip(ranks, shards))
+    return Plan(job, target, ranks, kv_capacity=job.num_slots + max(0, more_pages) * PAGE_SIZE)
 
 
 def _growth_bytes(rank: RankPlan, target: Target) -> int:
@@ -129,12 +121,9 @@ def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, graph_by
     attention = next(share for share in shard.shares if share.block.kind == "attention")
     experts = next((share for share in shard.shares if share.block.kind == "experts"), None)
     down = experts.block.layouts[1].parameter if experts else ""
-    # The cache has one more slot and one more state for the padding of a graph, and saves a state for each sequence.
-    kv_bytes = (job.slots + 1) * shard.bytes_per_token + (2 * job.sequences + 1) * shard.bytes_per_state
-    activations, vision = (
-        _activation_bytes(family, job, target.cuda, shard.shares),
-        _vision_bytes(family, job, target, shard.rank),
-    )
+    kv_bytes = shard.cache.bytes(job.num_slots)
+    activations = _activation_bytes(family, job, target.cuda, shard.shares)
+    vision = _vision_bytes(family, job, target, shard.rank)
     if target.cuda:
         reserve = cuda_reserve(target.ranks)
     else:
@@ -154,45 +143,36 @@ def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, graph_by
     )
 
 
+def _step_tokens(job: Job, own_tokens: int) -> int:
+    """Of a prefill step, which other requests can fill up."""
+    return job.max_num_batched_tokens if job.max_num_seqs > 1 else min(job.max_num_batched_tokens, own_tokens)
+
+
 def _activation_bytes(family: Family, job: Job, cuda: bool, shares: Sequence[Share]) -> int:
-    """One prefill chunk in its widest block, and the logits."""
+    """One prefill step in its widest block, and the logits."""
     text, item = family.config.get_text_config(), family.blueprint.dtype.itemsize
-    hidden, tokens = text.hidden_size, min(job.chunk, job.prompt_tokens or job.slots)
-    masked = (
-        getattr(text, "attn_logit_softcapping", None)
-        or (getattr(text, "sliding_window", None) or job.slots) < job.slots
+    work = Workload(text, _step_tokens(job, job.prompt_tokens or job.num_slots), job.num_slots, item, cuda)
+    widest = max(
+        KINDS[share.block.kind].activation_bytes(
+            family.blueprint.skeleton.get_submodule(share.block.module), share, work
+        )
+        for share in shares
     )
-    widest = 0
-    for share in shares:
-        module = family.blueprint.skeleton.get_submodule(share.block.module)
-        width = share.cuts()[share.block.layouts[-1].parameter].length
-        if share.block.kind == "attention":
-            kv_width = len(share.groups) * module.head_dim
-            own = tokens * (width + kv_width) * (4 * item if cuda else 3 * item + 12)  # float32 copies on CPU
-            own += 3 * 4 * tokens * len(share.units) * max(BLOCK, tokens) if masked else 0
-        elif share.block.kind == "recurrent":
-            own = (tokens + 64) * len(share.units) * (18 * module.head_v_dim + 6 * 64) * 4
-        elif share.block.kind == "mlp":
-            own = tokens * width * 3 * item
-        elif share.block.kind == "experts":
-            fan, count = getattr(text, "num_experts_per_tok", 8), len(module.down_proj)
-            own = tokens * (count * 12 + (fan * (width + hidden) * item if cuda else hidden * 8))
-        else:
-            own = 0
-        widest = max(widest, own)
-    return widest + tokens * hidden * (5 * item + 4) + text.vocab_size * (job.sequences * (2 * item + 4) + 32)
+    residual = work.tokens * text.hidden_size * (5 * item + 4)
+    logits = text.vocab_size * (job.max_num_seqs * (2 * item + 4) + 32)
+    return widest + residual + logits
 
 
 def _vision_bytes(family: Family, job: Job, target: Target, rank: int) -> int:
     """The largest piece inside the vision tower, and the features that wait for their chunk."""
     if not job.visuals:
         return 0
-    row = family.depth * family.config.get_text_config().hidden_size * family.blueprint.dtype.itemsize
+    row = family.encoder.depth * family.config.get_text_config().hidden_size * family.blueprint.dtype.itemsize
     piece_tokens = max(max(visual.pieces) for visual in job.visuals)
-    chunk_tokens = min(job.chunk, sum(sum(visual.pieces) for visual in job.visuals))
-    # Pieces are dealt in turn. In a batch, a reused prefix can shift the deal, so any rank may get any piece.
+    chunk_tokens = _step_tokens(job, sum(sum(visual.pieces) for visual in job.visuals))
+    # Pieces are dealt in turn. A reused prefix can shift the deal, so any rank may get any piece.
     dealt = [visual for visual in job.visuals for _ in visual.pieces][rank :: target.ranks]
-    own = {id(visual): visual for visual in (dealt if job.sequences == 1 else job.visuals)}.values()
+    own = {id(visual): visual for visual in (dealt if job.max_num_seqs == 1 else job.visuals)}.values()
     tower = max((_piece_bytes(family, visual, target.cuda) for visual in own), default=0)
     return tower + (2 * piece_tokens + 3 * chunk_tokens) * row
 

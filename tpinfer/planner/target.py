@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from tpinfer.distributed import driver, machine
 from tpinfer.log import GIB, MIB
 from tpinfer.options import EngineOptions
-from tpinfer.parallel import driver, machine
 
 #: What a CUDA context holds before torch allocates anything.
 CUDA_CONTEXT_BYTES = 512 * MIB

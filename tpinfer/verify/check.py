@@ -1,15 +1,20 @@
 """Checks a checkpoint's first layers against stock, and finds the flag that avoids a difference."""
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from tpinfer import log
-from tpinfer.engine.engine import Engine
-from tpinfer.engine.session import Request, Session
+from tpinfer.engine.client import Client
+from tpinfer.engine.requests import Request
+from tpinfer.engine.setup import Setup
 from tpinfer.errors import DoesNotFit
 from tpinfer.families.base import Family
-from tpinfer.verify.compare import Stage, compare, trace_fast
+from tpinfer.verify.compare import Stage, compare, run_stock
 from tpinfer.verify.reference import load_reference
+from tpinfer.verify.trace import Trace, trace_fast
 
 ALL_REDUCE = "the all-reduce"
 
@@ -21,31 +26,38 @@ def enough_layers(family: Family) -> int:
 
 
 class Checker:
-    def __init__(self, whole: Session, layers: int, request: Request) -> None:
+    def __init__(self, whole: Setup, layers: int, request: Request) -> None:
         self.whole, self.layers, self.request = whole, layers, request
         self.reference: Any = None
         #: Tokens a second through the first layers alone, from the first run.
         self.speeds: dict[str, float] = {}
 
-    def run(self, session: Session, timed: bool = False) -> list[Stage]:
-        prompt = self.request.prompt
-        with Engine.from_session(session) as engine:
-            trace = trace_fast(engine.runner, prompt, self.request.graphs)
-            if timed and all(session.group.gather(bool(trace.logits.isfinite().all()))):
-                self._time(engine)
+    def run(self, setup: Setup, timed: bool = False) -> list[Stage]:
+        with closing(Client(setup)) as client:
+            trace = trace_fast(client, self.request)
+            if timed and setup.world.broadcast_object(bool(trace.logits.isfinite().all())):
+                self._time(client)
+        return setup.world.on_first(lambda: self._against_stock(setup, trace))
 
-        def against_stock() -> list[Stage]:
-            self.reference = self.reference or load_reference(session.blueprint)
-            return compare(session.family, self.reference, prompt, trace)
+    def _against_stock(self, setup: Setup, trace: Trace) -> list[Stage]:
+        family, dtype = setup.family, setup.blueprint.dtype
+        self.reference = self.reference or load_reference(setup.blueprint, torch.float32)
+        exact = run_stock(family, self.reference, self.request.prompt, trace)
+        stages = compare(family, trace, exact)
+        if dtype == torch.float32 or all(stage.agrees for stage in stages):
+            return stages
+        log.note(f"Measuring how far stock Transformers itself strays in {setup.blueprint.dtype_name}")
+        rounded = run_stock(family, load_reference(setup.blueprint, dtype), self.request.prompt, trace)
+        return compare(family, trace, exact, rounded)
 
-        return session.group.on_first(against_stock)
-
-    def _time(self, engine: Engine) -> None:
+    def _time(self, client: Client) -> None:
         endless = replace(self.request, sampling=replace(self.request.sampling, ignore_eos=True, temperature=0))
-        result = next(delta.result for delta in engine.answer(endless) if delta.result)
-        self.speeds["prefill_tokens_per_second"] = result.prompt_tokens / result.seconds["first_token"]
-        if len(result.token_ids) > 1:
-            self.speeds["decode_tokens_per_second"] = (len(result.token_ids) - 1) / result.seconds["decode"]
+        *_, last = client.stream(endless)
+        assert last.result
+        seconds, count = last.result.seconds, len(last.result.token_ids)
+        self.speeds["prefill_tokens_per_second"] = last.result.prompt_tokens / seconds["first_token"]
+        if count > 1:
+            self.speeds["decode_tokens_per_second"] = (count - 1) / seconds["decode"]
 
     def advice(self, first_difference: str) -> str:
         """A kernel or dtype flag is named only once a second check with it has passed."""
@@ -53,7 +65,7 @@ class Checker:
         if first_difference == "graphs":
             return "--enforce-eager avoids it."
         if first_difference == ALL_REDUCE:
-            return whole.group.links.advice() if whole.target.cuda else "Try --kernels torch, which uses gloo."
+            return whole.world.links.advice() if whole.target.cuda else "Try --kernels torch, which uses gloo."
         trials = [("dtype", dtype) for dtype in whole.safer_dtypes()]
         if whole.model_options.kernels != "torch":
             trials.insert(0, ("kernels", "torch"))
@@ -62,14 +74,14 @@ class Checker:
             if self._agrees_with({name: value}):
                 return f"--{name} {value} avoids it."
         other = (
-            "Try another rank count, with --gpus or --nproc_per_node" if whole.group.size > 1 else "Try --device cpu"
+            "Try another rank count, with --gpus or --nproc_per_node" if whole.world.size > 1 else "Try --device cpu"
         )
         return f"Neither the kernels nor the dtype is the cause, which leaves the slices or the device. {other}."
 
     def _agrees_with(self, change: dict[str, str]) -> bool:
         try:
-            session = self.whole.first_layers(self.layers, self.whole.model_options.updated(change))
-            return all(stage.agrees for stage in self.run(session))
+            setup = self.whole.first_layers(self.layers, self.whole.model_options.updated(change))
+            return all(stage.agrees for stage in self.run(setup))
         except DoesNotFit as error:
             if not error.shared:
                 raise

@@ -1,30 +1,27 @@
-"""Runs one prompt both ways. Each stock stage is fed what the fast path had there, so that errors do not pile up."""
+"""The fast path against stock. Each stock stage is fed what the fast path had there, so that errors do not pile up."""
 
-import re
-from collections import defaultdict
-from contextlib import ExitStack, closing
+import math
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpinfer.engine.runner import Runner
-from tpinfer.engine.scheduler import Scheduler, Sequence
-from tpinfer.engine.vision import VisionFeed
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Prompt
-from tpinfer.parallel.blueprint import Blueprint
+from tpinfer.verify.trace import DECODED, Trace, stage_names
 
-#: The prompt's last tokens go through the decode step, and the rest through prefill in chunks.
-DECODED, CHUNK = 4, 96
-#: Relative error allowed in one stage. A wrong slice or kernel gives tens of percent.
+#: Relative error that is always allowed in one stage. A wrong slice or kernel gives tens of percent.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+#: Above that, a stage may stray this many times as far as stock does in the same dtype.
+STOCK_FACTOR = 2
 #: The vision tower is one stage of many layers, so more rounding gathers in it.
 VISION_FACTOR = 4
 #: The share of choices of expert that may differ, since near ties round either way.
 ROUTING_TOLERANCE = 0.25
-LABELS = {"attention": "attention", "recurrent": "linear attention", "mlp": "MLP", "experts": "experts"}
+VISION, HEAD = "vision", "the head"
 
 
 @dataclass(frozen=True)
@@ -39,107 +36,80 @@ class Stage:
 
 
 @dataclass
-class Trace:
-    features: Tensor | None = None
-    outputs: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
-    routing: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=lambda: defaultdict(list))
-    logits: Tensor = field(default_factory=lambda: torch.empty(0))
-    graph_logits: Tensor | None = None
-
-
-def _stage_names(blueprint: Blueprint) -> dict[str, str]:
-    """For each module whose output is a sum over the ranks."""
-    *layers, embedding, _ = blueprint.blocks
-    names = {embedding.output: "the embedding"}
-    for block in layers:
-        names[block.output] = f"layer {re.findall(r'[.]([0-9]+)', block.output)[0]} {LABELS[block.kind]}"
-    return names
+class StockRun:
+    #: By stage, in the order in which they ran.
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    chosen_experts: dict[str, Tensor] = field(default_factory=dict)
 
 
 @torch.inference_mode()
-def trace_fast(runner: Runner, prompt: Prompt, graphs: bool) -> Trace:
-    """On every rank."""
-    trace = Trace()
-    if prompt.visuals:
-        with closing(VisionFeed(runner.family, runner.model, runner.group, prompt, 0)) as feed:
-            trace.features = feed.take(int(prompt.is_media.sum())).float().cpu()
-    with ExitStack() as hooks:
-        for name in _stage_names(runner.family.blueprint):
+def run_stock(family: Family, model: Any, prompt: Prompt, trace: Trace) -> StockRun:
+    run, encoder, dtype = StockRun(), family.encoder, model.get_input_embeddings().weight.dtype
 
-            def record(_: Any, inputs: Any, output: Tensor, name: str = name) -> None:
-                trace.outputs[name].append(output.flatten(0, -2).to("cpu", torch.float32, copy=True))
-                if len(inputs) == 3:
-                    trace.routing[name].append((inputs[1].cpu(), inputs[2].float().cpu()))
+    def substitute(name: str, _: Any, __: Any, output: Tensor) -> Tensor:
+        run.outputs[name] = output.flatten(0, -2).clone()
+        return torch.cat(trace.outputs[name]).view_as(output).to(output.dtype)
 
-            hooks.enter_context(runner.model.get_submodule(name).register_forward_hook(record))
-        trace.logits = _forced(runner, prompt, graphs=False)
-    if graphs and runner.can_replay:  # hooks do not fire in a replay, so graphs are a stage of their own
-        trace.graph_logits = _forced(runner, prompt, graphs=True)
-    return trace
+    def route(name: str, _: Any, inputs: Any) -> Any:
+        run.chosen_experts[name] = inputs[1]
+        chosen, routing_weights = map(torch.cat, zip(*trace.routing[name]))
+        return inputs[0], chosen, routing_weights.to(inputs[2].dtype)
 
-
-def _forced(runner: Runner, prompt: Prompt, graphs: bool) -> Tensor:
-    """Logits at the end of prefill and after each decoded token."""
-    split, positions = len(prompt) - DECODED, runner.family.positions(prompt)
-    sequence = Sequence(prompt.keys()[:split], len(prompt), len(prompt))
-    scheduler = Scheduler(1, CHUNK, recurrent=False, capacity=runner.cache.capacity)
-    admission = scheduler.admit(sequence, 0)
-    assert admission
-    runner.admit(sequence, admission, graphs)
-    with closing(VisionFeed(runner.family, runner.model, runner.group, prompt, 0)) as feed:
-        while step := scheduler.next_prefill():
-            rows = [runner.prefill(step, prompt, positions, feed if prompt.visuals else None).float().cpu()]
-            sequence.filled = step.stop
-    for index in range(split, len(prompt)):
-        rows.append(
-            runner.decode([sequence], [int(prompt.ids[index])], [int(positions[..., index].max())]).to(
-                "cpu", torch.float32, copy=True
-            )
-        )
-        sequence.filled += 1
-    return torch.cat(rows)
-
-
-@torch.inference_mode()
-def compare(family: Family, reference: Any, prompt: Prompt, trace: Trace) -> list[Stage]:
-    """On rank 0. The stages are in the order in which they run."""
-    tolerance, stages = TOLERANCE[family.blueprint.dtype], []
-    ids = torch.from_numpy(prompt.ids).long()[None]
+    ids, positions = torch.from_numpy(prompt.ids).long()[None], torch.from_numpy(trace.positions)
     inputs = {"input_ids": ids}
-    if trace.features is not None:
-        stock = [
-            family.encode(reference, visual, pixels)[:tokens]
-            for visual in prompt.visuals
-            for tokens, pixels in zip(visual.pieces, family.pixels(visual, range(len(visual.pieces))))
-        ]
-        stages.append(Stage("vision", _error(trace.features, torch.cat(stock)), tolerance * VISION_FACTOR))
     with ExitStack() as hooks:
-        for name, label in _stage_names(family.blueprint).items():
-
-            def check(_: Any, __: Any, output: Tensor, name: str = name, label: str = label) -> Tensor:
-                fast, stock = torch.cat(trace.outputs[name]), output.flatten(0, -2)
-                errors = [_error(fast[part], stock[part]) for part in (slice(-DECODED), slice(-DECODED, None))]
-                stages.append(Stage(label, float(torch.tensor(errors).max()), tolerance))
-                return fast.view_as(output)
-
-            def route(_: Any, inputs: Any, name: str = name, label: str = label) -> Any:
-                chosen, gains = map(torch.cat, zip(*trace.routing[name]))
-                differing = 1 - (chosen[:, :, None] == inputs[1][:, None]).any(-1).float().mean()
-                stages.append(Stage(f"{label} (routing)", float(differing), ROUTING_TOLERANCE))
-                return inputs[0], chosen, gains
-
-            hooks.enter_context(reference.get_submodule(name).register_forward_hook(check))
-            if name in trace.routing:
-                hooks.enter_context(reference.get_submodule(name).register_forward_pre_hook(route))
         if trace.features is not None:
-            inputs = family.chunk_inputs(reference, ids, torch.from_numpy(prompt.is_media)[None], trace.features)
-        output = family.language_model(reference)(
-            **inputs, position_ids=family.positions(prompt), use_cache=False, logits_to_keep=DECODED + 1
+            run.outputs[VISION] = _stock_features(family, model, prompt, dtype)
+        for name in stage_names(family.blueprint):
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(substitute, name)))
+            if name in trace.routing:
+                hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(route, name)))
+        if trace.features is not None:
+            is_media = torch.from_numpy(prompt.is_media)[None]
+            inputs = encoder.chunk_inputs(model, ids, is_media, trace.features.to(dtype))
+        positions = positions if len(positions) == 1 else positions[:, None]
+        output = encoder.language_model(model)(
+            **inputs, position_ids=positions, use_cache=False, logits_to_keep=DECODED + 1
         )
-    stages.append(Stage("the head", _error(trace.logits, output.logits[0]), tolerance))
+    run.outputs[HEAD] = output.logits[0]
+    return run
+
+
+def _stock_features(family: Family, model: Any, prompt: Prompt, dtype: torch.dtype) -> Tensor:
+    pieces = []
+    for visual in prompt.visuals:
+        for tokens, inputs in zip(visual.pieces, family.encoder.pixels(visual, range(len(visual.pieces)))):
+            inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
+            pieces.append(family.encoder.encode(model, visual, inputs)[:tokens])
+    return torch.cat(pieces)
+
+
+def compare(family: Family, trace: Trace, exact: StockRun, rounded: StockRun | None = None) -> list[Stage]:
+    """`exact` is stock in float32, and `rounded` is stock in the fast path's dtype."""
+    labels, usual = stage_names(family.blueprint), TOLERANCE[family.blueprint.dtype]
+    fast = {name: torch.cat(parts) for name, parts in trace.outputs.items()} | {HEAD: trace.logits}
+    if trace.features is not None:
+        fast[VISION] = trace.features
+    stages = []
+    for name, expected in exact.outputs.items():
+        label, tolerance = labels.get(name, name), usual * (VISION_FACTOR if name == VISION else 1)
+        if name in exact.chosen_experts:
+            chosen = torch.cat([ids for ids, _ in trace.routing[name]])
+            agreeing = (chosen[:, :, None] == exact.chosen_experts[name][:, None]).any(-1)
+            stages.append(Stage(f"{label} (routing)", 1 - float(agreeing.float().mean()), ROUTING_TOLERANCE))
+        measure = _layer_error if name in labels else _error
+        if rounded and math.isfinite(stock_error := measure(rounded.outputs[name], expected)):
+            tolerance = max(tolerance, STOCK_FACTOR * stock_error)
+        stages.append(Stage(label, measure(fast[name], expected), tolerance))
     if trace.graph_logits is not None:
-        stages.append(Stage("graphs", _error(trace.graph_logits, trace.logits), tolerance))
+        stages.append(Stage("graphs", _error(trace.graph_logits, trace.logits), usual))
     return stages
+
+
+def _layer_error(fast: Tensor, stock: Tensor) -> float:
+    """The worse of prefill and decode, so that the many tokens of one do not hide the other."""
+    errors = [_error(fast[part], stock[part]) for part in (slice(-DECODED), slice(-DECODED, None))]
+    return float(torch.tensor(errors).max())
 
 
 def _error(fast: Tensor, stock: Tensor) -> float:

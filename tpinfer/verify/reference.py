@@ -1,4 +1,4 @@
-"""Stock Transformers on a checkpoint's first layers: float32 on the CPU, with none of the engine's kernels."""
+"""Stock Transformers on a checkpoint's first layers, on the CPU, with none of the engine's kernels."""
 
 import copy
 from typing import Any
@@ -7,15 +7,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from tpinfer.parallel.blueprint import Blueprint
-from tpinfer.parallel.checkpoint import Piece, Stored
-from tpinfer.parallel.quantization import Quantization
+from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.checkpoint import Piece, Stored
+from tpinfer.model.quantization import Quantization
 
 
-def load_reference(blueprint: Blueprint) -> Any:
+def load_reference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(blueprint.config)
     settings: dict[str, Any] = {
-        "dtype": torch.float32,
+        "dtype": dtype,
         "attn_implementation": "eager",
         "experts_implementation": "eager",
         "use_kernels": False,

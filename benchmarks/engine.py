@@ -1,0 +1,130 @@
+"""The engine against an earlier commit, in the same run.
+
+python -m benchmarks.engine [--baseline COMMIT] [--rounds 3] [follow_up] [sharing] [speed] [long_video] [upkeep]
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import tpinfer as library
+from benchmarks import real_widths
+from benchmarks.common import GRANITE, SMOLVLM, measure, mib, on_ranks, table, tpinfer
+from benchmarks.engine_jobs import about
+from benchmarks.speed import make_work
+from tests.support import clips, standins
+
+ROOT, JOBS = Path(__file__).parents[1], Path(__file__).with_name("engine_jobs.py")
+
+
+class Bench:
+    def __init__(self, folder, baseline, rounds):
+        self.folder, self.rounds = folder, rounds
+        archive = subprocess.run(["git", "archive", baseline, "tpinfer"], cwd=ROOT, capture_output=True, check=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        self.versions = {baseline: folder, "now": ROOT}
+        self.clip = clips.write_video(folder / "clip.mp4", (clips.noise(640, 360, seed // 8) for seed in range(160)))
+
+    def both(self, command, **settings):
+        """Each version's run, the baseline's first."""
+        for path in self.versions.values():
+            (self.folder / "out.jsonl").unlink(missing_ok=True)
+            yield measure(command, {"PYTHONPATH": str(path), "PYTHONSAFEPATH": "1"}, **settings)
+
+    def follow_up(self):
+        runs = [run.result for run in self.both(on_ranks(1, JOBS, "follow_up", SMOLVLM, self.clip))]
+        rows = [
+            [
+                name,
+                f"{run['first']:.1f}",
+                *(f"{run[key]:.2f} ({run['first'] / run[key]:.0f}×)" for key in ("turn", "other")),
+            ]
+            for name, run in zip(self.versions, runs)
+        ]
+        table(["first token, s", "first question", "next turn", "another question"], rows)
+
+    def sharing(self):
+        """What the pool holds at its fullest. Only this version has one."""
+        questions = [about(str(self.clip), f"What about second {number}?") for number in range(10)]
+        riddles = [f"What is {number} plus two? Answer with a number alone." for number in range(64)]
+        rows = []
+        for label, model, conversations, options, sampling in (
+            ("ten questions on one video", SMOLVLM, questions, {}, {"max_tokens": 32, "max_frames": 4}),
+            ("64 rows in 16,384 tokens", GRANITE, riddles, {"max_total_tokens": 16_384}, {"max_tokens": 8192}),
+        ):
+            with library.Engine(model, **options) as engine:
+                running, held = self._watch(engine._client.core.scheduler)
+                results = engine.generate_many(conversations, temperature=0, **sampling)
+            rows.append([label, results[0].prompt_tokens, max(running), max(held)])
+        table(["", "tokens in a prompt", "most running together", "most tokens held"], rows)
+
+    def _watch(self, scheduler):
+        running, held, commit, cache = [], [], scheduler.commit, scheduler.cache
+
+        def noting(batch):
+            running.append(len(scheduler.running))
+            held.append((cache.pool.num_pages - cache.pool.num_free) * cache.page_size)
+            commit(batch)
+
+        scheduler.commit = noting
+        return running, held
+
+    def speed(self):
+        [prompt], batch = make_work("granite", self.folder)["prompts"], make_work("batch", self.folder)
+        rows = "\n".join(json.dumps({"id": number, "prompt": text}) for number, text in enumerate(batch["prompts"]))
+        (self.folder / "in.jsonl").write_text(rows)
+        flags = ("--model", GRANITE, "--max-tokens", batch["tokens"], "--ignore-eos", "--temperature", 0)
+        commands = {
+            "Granite decode, 1 rank": on_ranks(1, JOBS, "decode", GRANITE, prompt),
+            "SmolVLM2 decode, 2 ranks": on_ranks(2, JOBS, "decode", SMOLVLM, prompt),
+            "Granite batch, 1 rank": tpinfer(
+                1, "batch", self.folder / "in.jsonl", "--output", self.folder / "out.jsonl", *flags
+            ),
+        }
+        rows = []
+        for label, command in commands.items():
+            rounds = [[_rate(run.result) for run in self.both(command)] for _ in range(self.rounds)]
+            before, now = map(median, zip(*rounds))
+            rows.append([label, f"{before:.1f}", f"{now:.1f}", f"{now / before - 1:+.1%}"])
+        table(["tokens/s", *self.versions, "change"], rows)
+
+    def long_video(self):
+        model = real_widths.write(self.folder / "wide", *real_widths.qwen3_vl_30b(2, vision_layers=3))
+        clip = clips.write_video(self.folder / "long.mp4", (clips.noise(448, 256, seed) for seed in range(160)))
+        command = tpinfer(2, clip, "--fps", 10, "--model", model, "--max-tokens", 8, "--ignore-eos")
+        before, now = (max(run.peaks) for run in self.both(command, watch_memory=True))
+        table(
+            ["peak, MiB", *self.versions, "change"], [["160 frames", mib(before), mib(now), f"{now / before - 1:+.1%}"]]
+        )
+
+    def upkeep(self):
+        model = standins.write(self.folder / "tiny", *standins.qwen3_vl_moe())
+        idle, calls = ([run.result for run in self.both(on_ranks(2, JOBS, job, model))] for job in ("idle", "calls"))
+        rows = [
+            [name, f"{own['core_share']:.2%}", *map(mib, resident.values())]
+            for name, own, resident in zip(self.versions, idle, calls)
+        ]
+        table(["two ranks", "idle, share of a core", "MiB after 200 calls", "1,000", "2,000"], rows)
+
+
+def _rate(result):
+    return result.get("tokens_per_second") or result["tokens"] / result["seconds"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["follow_up", "sharing", "speed", "long_video", "upkeep"])
+    parser.add_argument("--baseline", default="a6c07a5")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder), options.baseline, options.rounds)
+        for part in options.parts:
+            getattr(bench, part)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""The turns so far, and the commands that change them."""
+
+import json
+import os
+import re
+import shlex
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpinfer import log
+from tpinfer.errors import InputError
+from tpinfer.families.compose import Library
+from tpinfer.families.messages import MediaPart, Turn, media_parts, single_turn, to_messages
+from tpinfer.media import Clip
+from tpinfer.media.source import local_path
+from tpinfer.options import MediaOptions, PartOptions
+
+HELP = (
+    "/add FILE shows a picture or video with your next question, /reset starts again, and /save FILE writes the "
+    "conversation. Ctrl-C ends an answer, and Ctrl-D the chat."
+)
+#: A line that starts with a path, such as /etc/hosts, is a question.
+COMMAND = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?")
+
+
+class Conversation:
+    def __init__(self, turns: list[Turn], media: MediaOptions, library: Library) -> None:
+        self.turns, self.media, self.library = turns, media, library
+        #: Shown with the next question.
+        self.attachments: list[MediaPart] = []
+
+    def obey(self, line: str) -> bool:
+        """Carry out the line if it is a command, and say whether it was."""
+        if not (match := COMMAND.fullmatch(line.strip())):
+            return False
+        command, argument = match[1].lower(), match[2]
+        if command == "add" and argument:
+            self.attach([_path_in(argument)])
+            log.note(f"Added {argument}. It goes with your next question.")
+        elif command == "save" and argument:
+            self.save(Path(_path_in(argument)).expanduser())
+        elif command == "reset" and not argument:
+            self.turns, self.attachments = [turn for turn in self.turns[:1] if turn.role == "system"], []
+            log.note("The conversation starts again, without its pictures and videos.")
+        elif command == "help":
+            log.note(HELP)
+        else:
+            raise InputError(f"{line.strip()} is not a command. {HELP}")
+        return True
+
+    def attach(self, locations: Sequence[str]) -> None:
+        """Each is opened now, so that a bad file is refused before a question is typed."""
+        self.library.forget_files()
+        options = PartOptions.pick(vars(self.media))
+        for location in locations:
+            is_video = isinstance(self.library(MediaPart(location, options)), Clip)
+            self.attachments.append(MediaPart(location, options, "video" if is_video else "image"))
+
+    def with_question(self, text: str | None) -> list[Turn]:
+        """The turns to answer. The attachments are used up, so that one which is refused does not stay in the way."""
+        self.library.forget_files()
+        [question] = single_turn([], text, None, self.media) if text else [Turn("user", (None,), {})]
+        attachments, self.attachments = self.attachments, []
+        return [*self.turns, Turn("user", (*attachments, *question.parts), {})]
+
+    def record(self, asked: list[Turn], answer: str) -> None:
+        self.turns = [*asked, Turn("assistant", (answer,), {})]
+
+    def save(self, path: Path) -> None:
+        if not self.turns:
+            raise InputError("There is nothing to save yet.")
+        for part in (*media_parts(self.turns), *self.attachments):
+            if (own := local_path(part.location)) and Path(own).resolve() == path.resolve():
+                raise InputError(f"Saving would overwrite {path}, which the conversation shows.")
+        text = json.dumps(to_messages(self.turns), ensure_ascii=False, indent=2)
+        try:
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # so that a failure spares an earlier save
+                Path(folder, "new").write_text(text + "\n", encoding="utf-8")
+                os.replace(Path(folder, "new"), path)
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+        waiting = " Files that wait for a question are not in it." if self.attachments else ""
+        log.note(f"Saved {log.plural(len(self.turns), 'message')} to {path}.{waiting}")
+
+
+def _path_in(argument: str) -> str:
+    """As typed, or as a terminal quotes a file that is dragged into it."""
+    if os.path.exists(argument):
+        return argument
+    try:
+        words = shlex.split(argument)
+    except ValueError:
+        return argument
+    return words[0] if len(words) == 1 else argument

@@ -1,0 +1,157 @@
+"""How the ranks meet and prove their links, once for each process."""
+
+import atexit
+import os
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tpinfer import log
+from tpinfer.distributed import machine, nccl, shared_memory
+from tpinfer.distributed.device_queue import DeviceQueue
+from tpinfer.distributed.watchdog import JOIN_SECONDS, STALL_SECONDS, Peer, Watchdog, deadline
+from tpinfer.distributed.world import World
+from tpinfer.errors import InputError, TpinferError
+from tpinfer.kernels import native
+from tpinfer.log import MIB
+from tpinfer.options import ModelOptions
+from tpinfer.place import Place, current_place, meeting_point
+
+#: torch's own timeout blames the rank that waits and cannot tell a download from a stall, so the watchdog decides.
+NEVER = timedelta(days=7)
+#: NCCL sends a small message by another protocol than a large one, and a broken link can pass the first.
+TRIAL_BYTES = (4, 32 * MIB)
+#: gloo's thread polls a hundred times a second, which is most of what an idle rank would cost.
+POLLING_SLACK_SECONDS = 0.05
+
+_joined: World | None = None
+
+
+def join(options: ModelOptions) -> World:
+    """The job's world, formed on first use and torn down at exit. A process group that the script made is adopted."""
+    global _joined
+    if _joined is None:
+        place = _own_place(options)
+        device = machine.choose_device(place, options.device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # before any other CUDA call, or every rank leaves a context on GPU 0
+        _joined = World(place, device)
+        atexit.register(leave)
+        if place.size > 1:
+            _connect(_joined, options)
+    elif options.device not in ("auto", _joined.device.type):
+        raise InputError(f"This process already runs on {_joined.device.type}, and cannot change to {options.device}.")
+    elif options.timeout and _joined.watchdog:
+        _joined.watchdog.timeout = options.timeout
+    return _joined
+
+
+def joined() -> World | None:
+    return _joined
+
+
+def leave() -> None:
+    global _joined
+    if _joined is not None:
+        _joined.close()
+        _joined = None
+
+
+def _own_place(options: ModelOptions) -> Place:
+    place = current_place()
+    if dist.is_initialized() and place.size == 1:  # started by the script itself, with no launcher's variables
+        card = torch.cuda.current_device() if machine.gpu_count(options.device) else 0
+        place = Place(dist.get_rank(), dist.get_world_size(), card)
+        log.silent = place.rank > 0
+    return place
+
+
+def _connect(world: World, options: ModelOptions) -> None:
+    store = _meet(world, options.timeout or JOIN_SECONDS)
+    cpus = os.sched_getaffinity(0)
+    process_space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    peers, all_cpus = zip(*world.all_gather_object((Peer(world.host, os.getpid(), process_space), cpus)))
+    neighbours = [own for peer, own in zip(peers, all_cpus) if peer.host == world.host]
+    world.ranks_on_host = len(neighbours)
+    if not machine.thread_count_is_users():
+        torch.set_num_threads(machine.core_share(cpus, neighbours))
+    world.queue = DeviceQueue(world.device) if world.links.cuda else None
+    world.watchdog = Watchdog(store, world.rank, peers, options.timeout or STALL_SECONDS, world.links, world.queue)
+    if not world.links.cuda and world.ranks_on_host == world.size and options.kernels == "auto":
+        _share_memory(world)
+
+
+def _share_memory(world: World) -> None:
+    if not all(world.all_gather_object(world.together(native.builds))):
+        return  # the note about slower kernels gives the cause
+    world.tp.shared_memory, cause = shared_memory.connect(world.rank, world.size, world.all_gather_object)
+    if cause:
+        log.note(f"The ranks exchange sums over sockets, which is slower than shared memory: {cause}.")
+
+
+def _meet(world: World, seconds: float) -> Any:
+    """Form the process group and prove it with a first collective, before any weights load. Returns its store."""
+    where, store = "the script's own process group", None
+
+    def complaint() -> str:
+        return f"The {world.size} ranks did not meet at {where} within {seconds:g} s: {_why_not_met(world, store)}"
+
+    with deadline(seconds + min(world.rank, 1), complaint):
+        try:
+            if dist.is_initialized():
+                base = dist.distributed_c10d._get_default_store()
+            else:
+                host, port = meeting_point()
+                where = f"{host}:{port}"
+                hosts_it = world.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+                base = dist.TCPStore(host, port, world.size, hosts_it, NEVER, wait_for_workers=False, multi_tenant=True)
+            prefix = f"tpinfer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+            store = dist.PrefixStore(prefix, base.clone())  # a connection of its own, never blocked by torch's
+            store.set(f"here{world.rank}", "")
+            with machine.timer_slack(POLLING_SLACK_SECONDS):
+                _start_groups(world, dist.PrefixStore(f"{prefix}/torch", base))
+            _check_devices(world)
+            for size in TRIAL_BYTES if world.links.cuda else TRIAL_BYTES[:1]:
+                world.tp.all_reduce(torch.ones(size // 4, device=world.device))[-1].item()
+        except RuntimeError as error:
+            cause = world.links.diagnosis(nccl.last_warning(), error)
+            raise TpinferError(f"The ranks could not meet at {where}: {cause}") from None
+    return store
+
+
+def _why_not_met(world: World, store: Any) -> str:
+    what = "nothing answered, or not every rank arrived"
+    advice = f"Check MASTER_ADDR, MASTER_PORT and that every node has started. {nccl.NETWORK_ADVICE}"
+    with suppress(RuntimeError):
+        if store:
+            absent = [str(rank) for rank in range(world.size) if not store.check([f"here{rank}"])]
+            what = f"rank {', '.join(absent)} never joined" if absent else "the first collective hung"
+            if world.links.cuda and not absent:
+                advice = world.links.diagnosis(nccl.last_warning())
+    return f"{what}. {advice}"
+
+
+def _start_groups(world: World, store: Any) -> None:
+    if not dist.is_initialized():
+        if world.links.cuda:
+            nccl.keep_warnings()
+        backend = "nccl" if world.links.cuda else "gloo"
+        dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=NEVER)
+        world.owns_default_group = True
+    # Each gloo group has a polling thread, so one that is already there is used.
+    has_gloo = world.owns_default_group and not world.links.cuda
+    world.control_group = dist.group.WORLD if has_gloo else dist.new_group(backend="gloo", timeout=NEVER)
+
+
+def _check_devices(world: World) -> None:
+    card = str(torch.cuda.get_device_properties(world.device).uuid) if world.links.cuda else None
+    cards = world.all_gather_object(card)
+    distinct = set(cards) - {None}
+    if 0 < len(distinct) < world.size:
+        error = InputError(f"{world.size} ranks need a GPU each, and they have {len(distinct)} between them.")
+        error.shared = True
+        raise error

@@ -1,0 +1,223 @@
+"""Ends the job, naming the rank at fault, when a rank fails, dies, freezes or never reaches a collective."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, NoReturn
+
+import psutil
+
+from tpinfer import log
+from tpinfer.distributed import nccl
+from tpinfer.distributed.device_queue import DeviceQueue
+
+STALL_SECONDS, JOIN_SECONDS = 300.0, 90.0
+#: Seconds between beats. Each costs an idle rank a little of a core.
+TICK = 0.5
+#: How long a rank may be silent once a connection has broken, which shows that one of them is gone.
+SUSPICION_SECONDS = 3.0
+#: Called with the message when the job is ended from here, which no `finally` sees.
+before_exit: list[Callable[[str], None]] = []
+
+
+class Peer(NamedTuple):
+    host: str
+    pid: int
+    #: Equal for ranks that can see each other's processes.
+    process_space: str
+
+
+class Beat(NamedTuple):
+    tick: int = 0
+    collectives: int = 0
+    waiting: bool = False
+    patient: bool = False
+    done: bool = False
+    #: Whether it is the GPU that waits. The host may then have run ahead, so `collectives` says nothing.
+    device_waiting: bool = False
+    nccl_warning: str = ""
+
+
+class Watchdog:
+    """Every rank posts a beat to the rendezvous store and reads the others'. That needs no collective to work."""
+
+    def __init__(
+        self, store: Any, rank: int, peers: Sequence[Peer], timeout: float, links: nccl.Links, queue: DeviceQueue | None
+    ) -> None:
+        self.store, self.rank, self.peers, self.timeout = store, rank, peers, timeout
+        self.links, self.queue = links, queue
+        self.collectives, self.waiting, self.patient = 0, False, 0
+        self.beats, self.polls = [Beat()] * len(peers), 0
+        self.suspicious = False
+        self.closed, self.left, self.ending = threading.Event(), threading.Event(), threading.Lock()
+        # Two threads, since a call to the store blocks when the process that hosts it is the frozen one.
+        self.threads = [threading.Thread(target=job, daemon=True) for job in (self._exchange, self._judge)]
+        for thread in self.threads:
+            thread.start()
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} on {self.peers[rank].host}"
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Tell the others that this rank has finished. The block, which leaves the group, may hang in NCCL too."""
+        self.closed.set()
+        if self.queue:
+            self.queue.close()
+        self.threads[0].join(2)
+        try:
+            yield
+        finally:
+            self.left.set()
+
+    def end_job(self, message: str, code: int = 1, culprit: int | None = None) -> NoReturn:
+        """Print `message` unless another rank has reported first, tell the others, and exit."""
+        self.ending.acquire()
+        claims: list[int] = []
+
+        def claim() -> None:
+            with suppress(RuntimeError):
+                claims.append(self.store.add("claims", 1))
+
+        _within(2, claim)
+        # With no store to ask, the first healthy rank speaks.
+        if claims == [1] or (not claims and (culprit is None or self.rank == int(culprit == 0))):
+            log.say(f"error: {message}")
+            if claims:
+                _within(1, lambda: (self.store.set("fault", json.dumps([code, message])), self.store.get("fault")))
+        time.sleep(2 * TICK)  # for the others to read it, or for the one who speaks to finish
+        exit_now(code, message)
+
+    def explain(self, error: Exception) -> NoReturn:
+        """A collective broke, which is a symptom. Give the cause a moment to show."""
+        self.suspicious = True
+        time.sleep(2 * SUSPICION_SECONDS)
+        self.end_job(f"A collective failed for {self.name(self.rank)}: {self._diagnosis(error)}")
+
+    def _diagnosis(self, error: Exception | None = None) -> str:
+        warnings = [nccl.last_warning(), *(beat.nccl_warning for beat in self.beats)]
+        return self.links.diagnosis(next(filter(None, warnings), ""), error)
+
+    def _beat(self, done: bool = False) -> Beat:
+        device_waiting = self.queue is not None and self.queue.waiting
+        return Beat(
+            tick=self.polls + 1,
+            collectives=self.collectives,
+            waiting=self.waiting or device_waiting,
+            patient=self.patient > 0 and not device_waiting,  # slow work is no excuse while it sits behind a collective
+            done=done,
+            device_waiting=device_waiting,
+            nccl_warning=nccl.last_warning(),
+        )
+
+    def check_neighbours(self) -> None:
+        """A process on this host that is gone need not be waited for."""
+        for rank, peer in enumerate(self.peers):
+            if (
+                peer.process_space == self.peers[self.rank].process_space
+                and not self.beats[rank].done
+                and _is_gone(peer.pid)
+            ):
+                time.sleep(2 * TICK)  # its last beat, or its own report, may be on the way
+                if not self.beats[rank].done:
+                    cause = "It was killed or it crashed; the usual killer is a host that is out of memory."
+                    self.end_job(f"The job lost {self.name(rank)}. {cause}", culprit=rank)
+
+    def _exchange(self) -> None:
+        keys = [f"beat{rank}" for rank in range(len(self.peers))]
+        with suppress(RuntimeError):  # a lost store shows as silence
+            while True:
+                done = self.closed.is_set()
+                self.store.set(keys[self.rank], json.dumps(self._beat(done)))
+                if self.store.check(["fault"]) and not self.ending.locked():
+                    exit_now(*json.loads(self.store.get("fault")))
+                if done:
+                    return
+                if self.polls or self.store.check(keys):
+                    self.beats = [Beat(*json.loads(value)) for value in self.store.multi_get(keys)]
+                    self.polls += 1
+                self.closed.wait(TICK)
+
+    def _judge(self) -> None:
+        # Time is counted in this thread's own ticks, so that suspending the whole job is not a stall.
+        seen, silent = self.beats, [0.0] * len(self.peers)
+        progress, blocked_for, stalled_for = None, 0.0, 0.0
+        while not self.closed.wait(TICK):
+            beats, own = self.beats, self._beat()
+            silent = [0 if new != old or new.done else quiet + TICK for new, old, quiet in zip(beats, seen, silent)]
+            blocked = own.waiting and self._progress() == progress
+            excused = any(beat.patient for beat in beats)
+            blocked_for = blocked_for + TICK if blocked else 0
+            stalled_for = stalled_for + TICK if blocked and not excused else 0
+            seen, progress = beats, self._progress()
+            limit = SUSPICION_SECONDS if self.suspicious else max(self.timeout, SUSPICION_SECONDS)
+            if own.waiting:  # otherwise a neighbour that has gone may simply have finished
+                self.check_neighbours()
+            if silent[self.rank] >= limit and own.waiting:
+                self._blame(0, f"has been silent for {limit:g} s. It is frozen, or its host cannot be reached")
+            for rank, beat in enumerate(beats):
+                if silent[rank] >= limit and silent[self.rank] < 4 * TICK:
+                    self._blame(rank, f"has been silent for {limit:g} s. It is frozen, or its host cannot be reached")
+                if beat.done and beat.collectives < own.collectives and blocked_for >= 2 * TICK:
+                    self._blame(rank, "has exited while the others wait for it. Every rank must make the same calls")
+            # Silence, the surer sign, gets its turn first. A suspicious rank has an error of its own to report.
+            if stalled_for >= limit + 4 * TICK and not self.suspicious:
+                self._end_stall(own, beats, limit)
+        if not self.left.wait(self.timeout):
+            message = f"NCCL did not shut down in {self.timeout:g} s for {self.name(self.rank)}. {self._diagnosis()}"
+            log.say(f"error: {message}")
+            exit_now(1, message)
+
+    def _progress(self) -> tuple[int, int]:
+        return self.collectives, self.queue.finished if self.queue else 0
+
+    def _end_stall(self, own: Beat, beats: Sequence[Beat], limit: float) -> NoReturn:
+        for rank, beat in enumerate(beats):
+            behind = beat.collectives < own.collectives and not beat.device_waiting
+            if behind or not beat.waiting:
+                self._blame(rank, f"has kept the others waiting for {limit:g} s. If it is only slow, raise --timeout")
+        self.end_job(f"Every rank has waited in one collective for {limit:g} s. {self._diagnosis()}")
+
+    def _blame(self, rank: int, what: str) -> NoReturn:
+        self.end_job(f"The job stalled: {self.name(rank)} {what}.", culprit=rank)
+
+
+def exit_now(code: int, message: str) -> NoReturn:
+    for hook in before_exit:
+        with suppress(OSError):
+            hook(message)
+    os._exit(code)
+
+
+def _is_gone(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _within(seconds: float, job: Callable[[], object]) -> None:
+    thread = threading.Thread(target=job, daemon=True)
+    thread.start()
+    thread.join(seconds)
+
+
+@contextmanager
+def deadline(seconds: float, message: Callable[[], str]) -> Iterator[None]:
+    """End this process if the block takes too long. For calls that block in C++, before any watchdog runs."""
+
+    def expire() -> None:
+        complaint = message()
+        log.say(f"error: {complaint}")
+        exit_now(1, complaint)
+
+    timer = threading.Timer(seconds, expire)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,154 @@
+"""Gives sequences their pages and rows, starting each from the longest prefix that the cache already holds."""
+
+import math
+from typing import NamedTuple
+
+from tpinfer.engine.batches import CacheUpdate, PageCopy, StateCopy
+from tpinfer.engine.page_pool import PagePool, StateCheckpoint, StateCheckpoints
+from tpinfer.engine.sequence import Sequence
+
+#: Text this short takes one step anyway. Computed whole, it gives the same rounding every time.
+SHORT_PROMPT_PAGES = 2
+#: A chat template may rewrite the last few tokens of a prompt, such as an opened <think>, in the next turn.
+UNSETTLED_TOKENS = 8
+#: Recurrent state is also saved at a prompt's last multiple of this, which a long text shares with its next question.
+CHECKPOINT_STEP = 256
+
+
+class Prefix(NamedTuple):
+    """What a sequence can take from the cache."""
+
+    num_tokens: int
+    #: The pages that hold them. The last may hold other tokens too.
+    pages: list[int]
+    state_row: int | None
+    #: The tokens whose keys and values are there, which is more if no recurrent state was saved that far.
+    num_matched: int
+
+
+class CacheManager:
+    """The pool grows when running sequences need it to, and never merely to keep old prefixes."""
+
+    def __init__(self, page_size: int, max_num_seqs: int, checkpoint_rows: range) -> None:
+        self.page_size = page_size
+        self.pool, self.checkpoints = PagePool(), StateCheckpoints(checkpoint_rows)
+        self.free_rows = list(reversed(range(max_num_seqs)))
+        self.page_copies: list[PageCopy] = []
+        self.state_copies: list[StateCopy] = []
+
+    def pages_for(self, num_tokens: int) -> int:
+        return math.ceil(num_tokens / self.page_size)
+
+    def take_update(self) -> CacheUpdate:
+        update = CacheUpdate(self.pool.num_pages, tuple(self.page_copies), tuple(self.state_copies))
+        self.page_copies, self.state_copies = [], []
+        return update
+
+    def find_prefix(self, sequence: Sequence) -> Prefix:
+        if self.pages_for(len(sequence)) <= SHORT_PROMPT_PAGES and not sequence.media:
+            return Prefix(0, [], None, 0)
+        limit = len(sequence) - 1  # the last token always runs, since its logits give the next one
+        pages, num_matched = [], 0
+        for index in range(self.pages_for(limit)):
+            count, page = self.pool.find(sequence.parent_hash(index), sequence.page_keys(index, limit))
+            pages.append(page)
+            num_matched += count
+            if count < self.page_size:
+                break
+        num_tokens, state_row = self._find_state(sequence, num_matched) if self.checkpoints else (num_matched, None)
+        if num_tokens < self.page_size:  # not worth a copy
+            return Prefix(0, [], None, num_matched)
+        return Prefix(num_tokens, pages[: self.pages_for(num_tokens)], state_row, num_matched)
+
+    def _find_state(self, sequence: Sequence, num_matched: int) -> tuple[int, int | None]:
+        usable = [
+            (checkpoint.num_tokens, checkpoint.row)
+            for checkpoint in self.checkpoints.saved
+            if checkpoint.num_tokens <= num_matched
+            and checkpoint.prefix_hash == sequence.prefix_hash(checkpoint.num_tokens)
+        ]
+        return max(usable) if usable else (0, None)
+
+    def shrink_for(self, sequence: Sequence) -> None:
+        """While nothing runs, give up memory that this sequence's activations need."""
+        if self.pool.num_pages > (most := self._most_pages([sequence])):
+            self.pool.resize(most)
+            self.page_copies.clear()
+
+    def admit(self, sequence: Sequence, prefix: Prefix, running: list[Sequence]) -> bool:
+        """Give it a row, and pages for the tokens that it has. False if it must wait for others to finish."""
+        most = self._most_pages([sequence, *running])
+        fewest = self.pages_for(sequence.num_slots)
+        if not self.free_rows or max(fewest, self.pool.num_pages) > most:
+            return False
+        shared = prefix.pages[: prefix.num_tokens // self.page_size]
+        num_own = self.pages_for(len(sequence)) - len(shared)
+        num_revived = sum(page in self.pool.cached for page in shared)
+        # A page to spare for each running sequence, so that this one is not preempted at once.
+        if not self._make_room(num_own + num_revived + len(running), most, fewest):
+            return False
+        for page in shared:
+            self.pool.share(page)
+        own = [self.pool.allocate() for _ in range(num_own)]
+        if len(prefix.pages) > len(shared):  # it goes on to write in this page, so it needs a copy of its own
+            self.page_copies.append(PageCopy(prefix.pages[-1], own[0]))
+        sequence.pages, sequence.row = (*shared, *own), self.free_rows.pop()
+        sequence.num_computed_tokens = prefix.num_tokens
+        if self.checkpoints:
+            self._start_state(sequence, prefix)
+        return True
+
+    def _start_state(self, sequence: Sequence, prefix: Prefix) -> None:
+        """Load its state, and choose where to save it: at the points from which a later prompt is likely to go on."""
+        self.state_copies.append(StateCopy(prefix.state_row, sequence.row))
+        if prefix.state_row is not None:
+            self.checkpoints.touch(prefix.state_row)
+        settled = sequence.num_prompt_tokens - UNSETTLED_TOKENS
+        points = {sequence.media.stop, settled // self.page_size * self.page_size}
+        if (round_point := settled // CHECKPOINT_STEP * CHECKPOINT_STEP) > sequence.media.stop:
+            points.add(round_point)
+        if prefix.num_matched >= prefix.num_tokens + self.page_size:  # another prompt has parted from it there
+            points.add(prefix.num_matched)
+        sequence.checkpoint_at = sorted(point for point in points if point > prefix.num_tokens)
+
+    def extend(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Make sure of a slot for its latest token. False if no page is left."""
+        if len(sequence.pages) < self.pages_for(len(sequence)):
+            if not self._make_room(1, self._most_pages(running)):
+                return False
+            sequence.pages += (self.pool.allocate(),)
+        return True
+
+    def _most_pages(self, sequences: list[Sequence]) -> int:
+        return self.pages_for(min(sequence.kv_capacity for sequence in sequences))
+
+    def _make_room(self, num_free: int, most: int, fewest: int = 0) -> bool:
+        size = self.pool.num_pages
+        needed = max(fewest, size + num_free - self.pool.num_free)
+        if needed <= size:
+            return True
+        if needed > most:
+            return False
+        self.pool.resize(min(most, max(needed, 2 * size)))  # by doubling, since each move costs a copy and the graphs
+        return True
+
+    def advance(self, sequence: Sequence, stop: int, checkpoint_row: int | None = None) -> None:
+        """Note that its tokens up to `stop` have been computed."""
+        first_page = sequence.num_computed_tokens // self.page_size
+        sequence.num_computed_tokens = stop
+        for index in range(first_page, self.pages_for(stop)):
+            self.pool.publish(sequence.pages[index], sequence.parent_hash(index), sequence.page_keys(index, stop))
+        if checkpoint_row is not None:
+            ends_media = stop == sequence.media.stop
+            self.checkpoints.publish(StateCheckpoint(checkpoint_row, stop, sequence.prefix_hash(stop), ends_media))
+
+    def release(self, sequence: Sequence, save_state: bool) -> None:
+        """Its pages can still be found. With `save_state`, a next turn can also go on from its recurrent state."""
+        computed = sequence.num_computed_tokens
+        if self.checkpoints and save_state and computed >= self.page_size:
+            row = self.checkpoints.allocate()
+            self.state_copies.append(StateCopy(sequence.row, row))
+            self.checkpoints.publish(StateCheckpoint(row, computed, sequence.prefix_hash(computed)))
+        self.pool.release(sequence.pages)
+        self.free_rows.append(sequence.row)
+        sequence.pages, sequence.row, sequence.num_computed_tokens = (), -1, 0

@@ -1,0 +1,206 @@
+"""How front ends use the core. Whichever caller is waiting for an output takes the next step, for all of them."""
+
+import itertools
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from accelerate.utils import release_memory
+
+from tpinfer import log
+from tpinfer.distributed import machine
+from tpinfer.engine.core import Core
+from tpinfer.engine.generation import StepOutput
+from tpinfer.engine.interrupts import Interrupts
+from tpinfer.engine.loading import choose_kernels, load_weights
+from tpinfer.engine.requests import Request, RequestBuilder
+from tpinfer.engine.results import Delta, Detokenizer
+from tpinfer.engine.runner import Runner
+from tpinfer.engine.setup import Setup
+from tpinfer.errors import Stopped, TpinferError, explained, reading
+from tpinfer.planner.job import context_limit, max_num_batched_tokens
+
+#: Requests that are prepared beyond those that can run.
+PREPARED_AHEAD = 8
+
+
+@dataclass
+class Call:
+    """One use of the client, and the outputs that wait for it."""
+
+    number: int
+    wants_tokens: bool
+    mailbox: deque[StepOutput] = field(default_factory=deque)
+    stopped: Stopped | None = None
+    #: On rank 0, the requests that the core has been given and has not finished.
+    unfinished: set[int] = field(default_factory=set)
+    is_over: bool = False
+
+
+class Client:
+    """Loads the model. Every rank then makes the same calls, and only rank 0's requests are looked at."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.world = setup, setup.world
+        model, kernels = load_weights(setup), choose_kernels(setup)
+        runner = Runner(setup.family, model, self.world, kernels, setup.max_num_seqs)
+        step_tokens = max_num_batched_tokens(setup.options, setup.target.cuda)
+        self._core: Core | None = Core(runner, step_tokens, setup.safer_dtypes())
+        if setup.target.cuda and setup.max_num_seqs > 1:  # its pool may fill the card, so what is free is measured
+            runner.warm_up(min(step_tokens, context_limit(setup.family, setup.options)[0]))
+            setup.limit_to_free_memory(self._core.weight_bytes + runner.cache.bytes)
+        self.requests = RequestBuilder(setup)
+        self.detokenizer = Detokenizer(setup.family.prompter.tokenizer, time.perf_counter() - setup.started)
+        self.interrupts = Interrupts(self.world)
+        self.calls: dict[int, Call] = {}
+        self.call_numbers = itertools.count()
+        self.changed, self.is_stepping = threading.Condition(), False
+
+    @property
+    def core(self) -> Core:
+        if self._core is None:
+            raise TpinferError("This engine has been closed.")
+        return self._core
+
+    def stream(self, request: Request | None) -> Generator[Delta]:
+        """The answer, a token at a time. The last delta has the result."""
+        call = self._begin(wants_tokens=True)
+        try:
+            if request and self.world.rank == 0:
+                self._submit(call, 0, request)
+            yield from self.detokenizer.deltas(self._outputs(call, 1))
+        finally:
+            self._end(call)
+
+    def answer_all(self, count: int, build: Callable[[int], Request]) -> Generator[StepOutput]:
+        """Each request's last output, as it ends. On rank 0, a thread calls `build` for each number in turn."""
+        call = self._begin(wants_tokens=False)
+        vacancies = threading.Semaphore(self.setup.max_num_seqs + PREPARED_AHEAD)
+        if self.world.rank == 0:
+            threading.Thread(target=self._prepare, args=(call, count, build, vacancies), daemon=True).start()
+        try:
+            for output in self._outputs(call, count):
+                vacancies.release()
+                yield output
+        finally:
+            self._end(call)
+            vacancies.release()
+
+    def abort_all(self) -> None:
+        """End every answer where it is. For any thread of rank 0."""
+        with self.changed:
+            for call in self.calls.values():
+                self._abort(call)
+
+    def close(self) -> None:
+        """Free the weights and the cache."""
+        with self.changed:
+            core, self._core = self._core, None
+            self.changed.wait_for(lambda: not self.is_stepping)
+        if core:
+            core.close()
+        del core
+        release_memory()
+        machine.return_free_memory()
+
+    def _begin(self, wants_tokens: bool) -> Call:
+        with self.changed:
+            call = Call(next(self.call_numbers), wants_tokens)
+            self.calls[call.number] = call
+        return call
+
+    def _end(self, call: Call) -> None:
+        with self.changed:
+            call.is_over = True
+            del self.calls[call.number]
+            self._abort(call)
+
+    def _abort(self, call: Call) -> None:
+        for index in sorted(call.unfinished) if self._core else ():
+            self.core.abort((call.number, index))
+
+    def _prepare(self, call: Call, count: int, build: Callable[[int], Request], vacancies: threading.Semaphore) -> None:
+        for index in range(count):
+            vacancies.acquire()
+            if call.is_over:
+                return
+            try:
+                with reading("The request"):
+                    self._submit(call, index, build(index))
+            except TpinferError as error:
+                self._submit(call, index, error)
+
+    def _submit(self, call: Call, index: int, request: Request | TpinferError) -> None:
+        with self.changed:
+            if call.is_over or self._core is None:
+                return
+            call.unfinished.add(index)
+            if isinstance(request, Request):
+                self._core.add((call.number, index), request)
+            else:
+                self._core.reject((call.number, index), request)
+
+    def _outputs(self, call: Call, count: int) -> Generator[StepOutput]:
+        """Until `count` requests have ended. What the last step finished is given before its signal is raised."""
+        while count or call.stopped:
+            if call.mailbox:
+                output = call.mailbox.popleft()
+                count -= output.is_last
+                yield output
+            elif call.stopped:
+                raise call.stopped
+            else:
+                # One rank alone can be interrupted anywhere but in a step. Several are deferred for the whole call.
+                with self.interrupts.deferred() if self.world.size == 1 else nullcontext():
+                    self._step_or_wait(call)
+                    if call.stopped and self.interrupts.is_deferring:
+                        raise call.stopped
+
+    def _step_or_wait(self, call: Call) -> None:
+        with self.changed:
+            if call.mailbox:
+                return
+            if self.is_stepping:
+                self.changed.wait()
+                return
+            core, self.is_stepping = self.core, True
+        try:
+            if self.setup.target.cuda:
+                torch.cuda.set_device(self.world.device)  # each thread has a current device of its own
+            core.step()
+        except Stopped as stopped:
+            # On one rank the signal is the main thread's, which raises it when this step wakes it.
+            if self.world.size > 1 or threading.current_thread() is threading.main_thread():
+                call.stopped = stopped
+        except BaseException as error:
+            self._break_off(core, error)
+            raise
+        finally:
+            with self.changed:
+                self._deliver(core.take_outputs())
+                self.is_stepping = False
+                self.changed.notify_all()
+
+    def _deliver(self, outputs: list[StepOutput]) -> None:
+        for output in outputs:
+            number, index = output.request_id
+            if (call := self.calls.get(number)) is None:
+                continue
+            if output.is_last:
+                call.unfinished.discard(index)
+            if output.is_last or call.wants_tokens:
+                call.mailbox.append(output)
+
+    def _break_off(self, core: Core, error: BaseException) -> None:
+        """Other ranks are somewhere in the step, and would pair its collectives with this rank's next ones."""
+        if watchdog := self.world.watchdog:
+            if log.verbose:
+                traceback.print_exception(error)
+            cause = explained(error)
+            watchdog.end_job(f"The job failed at {watchdog.name(self.world.rank)}: {cause}", cause.exit_code)
+        core.fail_all(error)

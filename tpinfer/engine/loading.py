@@ -1,0 +1,49 @@
+"""Loads each rank's share of the weights, and chooses the kernels that all of them can run."""
+
+from typing import Any
+
+import torch
+
+from tpinfer import kernels, log
+from tpinfer.engine.out_of_memory import naming_out_of_memory
+from tpinfer.engine.setup import Setup
+from tpinfer.model import hub
+from tpinfer.model.load import load_share
+
+#: Norms and routers are always whole. More than this is worth saying.
+UNSPLIT_SHARE = 0.02
+
+
+def load_weights(setup: Setup) -> Any:
+    """This rank's share of the model, which `prepare_model` then joins to the others'."""
+    world, blueprint = setup.world, setup.blueprint
+    world.together(lambda: None if world.place.local_rank else hub.fetch_weights(blueprint.files))
+    if world.broadcast_object(world.together(blueprint.untie_if_different)):  # it took the download to show it
+        setup.require_weights_fit()
+    log.note(f"{setup.family.name} in {blueprint.dtype_name} on {log.plural(world.size, 'rank')} ({world.device.type})")
+    if remark := setup.family.route_remark():
+        log.note_once(remark)
+    if world.size > 1 and (whole := blueprint.unsplit_share()) > UNSPLIT_SHARE:
+        log.note_once(f"{whole:.0%} of the language weights have no rule in the plan, so every rank holds them.")
+
+    def load() -> Any:
+        with naming_out_of_memory("loading weights", "", world):
+            model = load_share(blueprint, world.size, world.rank, world.device)
+        if setup.target.cuda:
+            torch.cuda.synchronize()
+        return model
+
+    return world.together(load)
+
+
+def choose_kernels(setup: Setup) -> kernels.Kernels:
+    world, chosen = setup.world, kernels.Kernels()
+    if setup.model_options.kernels != "torch":
+        fastest, own_cause = world.together(lambda: kernels.select(world.device, setup.blueprint.dtype))
+        if cause := next(filter(None, world.all_gather_object(own_cause)), None):
+            graphs = ", without CUDA graphs" if setup.target.cuda else ""
+            log.note_once(f"Using the slower torch kernels{graphs}: {cause}.")
+        else:
+            chosen = fastest
+    log.detail(f"Kernels: {chosen.name}; {log.plural(torch.get_num_threads(), 'thread')} a rank.")
+    return chosen

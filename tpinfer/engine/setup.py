@@ -1,0 +1,106 @@
+"""What is settled before any weights load: the ranks, the model's settings, and the memory that each rank may use."""
+
+import time
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from tpinfer.distributed import machine
+from tpinfer.distributed.joining import join
+from tpinfer.distributed.world import World
+from tpinfer.families import open_family
+from tpinfer.families.base import Family
+from tpinfer.model import hub
+from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.prepare import check_runnable
+from tpinfer.options import EngineOptions, ModelOptions, Sampling
+from tpinfer.planner.advice import Case
+from tpinfer.planner.choose import choose_model
+from tpinfer.planner.memory import cuda_reserve
+from tpinfer.planner.target import Target, card_limit, host_limit, host_target
+
+
+@dataclass
+class Setup:
+    world: World
+    family: Family
+    target: Target
+    model_options: ModelOptions
+    options: EngineOptions
+    max_num_seqs: int
+    has_bfloat16: bool
+    started: float = field(default_factory=time.perf_counter)
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.family.blueprint
+
+    def prepare_for_engine(self) -> None:
+        """Check that the engine can run this model, and load its processor."""
+        self.world.together(lambda: check_runnable(self.blueprint))
+        self.world.together(lambda: self.family.prompter.processor)
+        self.target = _measure_target(self.world, self.options)
+
+    def require_weights_fit(self) -> None:
+        def check() -> None:
+            smallest = replace(self.options, max_model_len=self.options.max_model_len or 2, max_total_tokens=None)
+            Case(self.family, self.target, smallest, Sampling(), 0, (), self.max_num_seqs).require_fit()
+
+        self.world.on_first(check)
+
+    def limit_to_free_memory(self, held: int) -> None:
+        """Plan from now on with what the card has free, of which `held` bytes of weights and cache are no part.
+
+        After a warm-up, NCCL and the libraries have taken their memory, so that it need no longer be estimated.
+        """
+        torch.cuda.empty_cache()
+        measured = torch.cuda.mem_get_info()[0] + held + cuda_reserve(self.world.size)
+        limits = tuple(map(min, self.target.limits, self.world.all_gather_object(measured)))
+        self.target = replace(self.target, limits=limits)
+
+    def safer_dtypes(self) -> list[str]:
+        """Those with a wider range than the model's, which these devices compute natively."""
+        native = ("bfloat16", "float32") if self.has_bfloat16 else ("float32",)
+        own_range = torch.finfo(self.blueprint.dtype).max
+        return [name for name in native if torch.finfo(getattr(torch, name)).max > own_range]
+
+    def first_layers(self, count: int, model_options: ModelOptions) -> "Setup":
+        """The same checkpoint cut short, with other kernels or another dtype if asked."""
+        dtype = self.blueprint.dtype if model_options.dtype == "auto" else getattr(torch, model_options.dtype)
+        family = type(self.family)(self.blueprint.first_layers(count, dtype, self.family.extra_plan))
+        shorter = replace(self, family=family, model_options=model_options)
+        shorter.prepare_for_engine()
+        return shorter
+
+
+def set_up(model_options: ModelOptions, options: EngineOptions, max_num_seqs: int = 1) -> Setup:
+    started, world = time.perf_counter(), join(model_options)
+    own_bfloat16 = world.device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bfloat16 = all(world.all_gather_object(own_bfloat16))
+    target = _measure_target(world, options)
+    name = world.on_first(lambda: choose_model(model_options, target))
+    files = _fetch_settings(world, name, model_options)
+    family = world.together(lambda: open_family(files, model_options, has_bfloat16))
+    world.together(lambda: family.blueprint.shares(world.size, world.rank))  # refuses too many ranks
+    world.on_first(family.blueprint.untie_if_different)
+    return Setup(world, family, target, model_options, options, max_num_seqs, has_bfloat16, started)
+
+
+def _measure_target(world: World, options: EngineOptions) -> Target:
+    if world.device.type == "cuda":
+        return Target(True, tuple(world.all_gather_object(card_limit(world.device.index, options))))
+    limit = host_limit(world.ranks_on_host, world.ranks_on_host, options)
+    limits, resident = zip(*world.all_gather_object((limit, machine.settled_bytes())))
+    return host_target(limits, max(resident), options)
+
+
+def _fetch_settings(world: World, name: str, options: ModelOptions) -> hub.ModelFiles:
+    """Rank 0 fixes the commit, one rank on each node downloads it, and the others read that node's copy."""
+    with_code, leads_node = options.trust_remote_code, world.place.local_rank == 0
+    files = world.on_first(lambda: hub.fetch_settings(name, options.revision, with_code))
+    fetches = leads_node and world.rank > 0
+    own = world.together(lambda: hub.fetch_settings(name, files.commit, with_code) if fetches else files)
+    copies = world.all_gather_object((world.host, own) if leads_node else None)
+    # Nodes can share a host name, as containers do. A rank's own node is the nearest one before it.
+    earlier = reversed(copies[: world.rank + 1])
+    return next((found[1] for found in earlier if found and found[0] == world.host), files)

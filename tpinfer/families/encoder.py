@@ -1,0 +1,77 @@
+"""How pixels become features, and enter the language model. This is the general route, as in `prompter.py`."""
+
+import inspect
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor
+
+from tpinfer.families.prompt import Visual
+from tpinfer.families.prompter import Prompter, frame_pixels
+from tpinfer.media import Sample
+
+
+class Encoder:
+    def __init__(self, prompter: Prompter) -> None:
+        """The prompter has the processor, whose sizes the prompt was made for."""
+        self.prompter, self.config = prompter, prompter.config
+
+    @property
+    def depth(self) -> int:
+        """Features of one token: its embedding, and any that are added to later layers."""
+        return 1
+
+    def frames(self, visual: Visual, samples: Sequence[Sample]) -> Generator[Tensor]:
+        """A picture, or the given frames of a video, each as uint8 [3, height, width]."""
+        media: Any = visual.media
+        for image in media.read(samples) if samples else [media.read()]:
+            yield self.resize(image, visual)
+
+    def resize(self, image: Image.Image, visual: Visual) -> Tensor:
+        return pil_to_tensor(image.resize(visual.size, Image.Resampling.BICUBIC))
+
+    def pixels(self, visual: Visual, pieces: Sequence[int]) -> Generator[dict[str, Any]]:
+        """The vision tower's input for each of these pieces, made when it is asked for."""
+        if visual.samples:
+            for frame in self.frames(visual, [visual.samples[index] for index in pieces]):
+                inputs = self.prompter.processor.video_processor(
+                    [frame[None]], do_sample_frames=False, input_data_format="channels_first", return_tensors="pt"
+                )
+                yield {"pixel_values": frame_pixels(inputs)[0]}
+            return
+        inputs, _ = self.prompter.process("image", next(self.frames(visual, [])), **visual.settings)
+        for index in pieces:
+            yield (
+                {"pixel_values": inputs["pixel_values"].flatten(0, -4)[index : index + 1]}
+                if self.prompter.tiled
+                else dict(inputs)
+            )
+
+    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
+        """[tokens, depth, hidden]"""
+        encoder = (model if hasattr(model, "get_image_features") else model.base_model).get_image_features
+        taken = inspect.signature(encoder).parameters
+        return as_rows(
+            encoder(**{key: value for key, value in inputs.items() if key in taken}, return_dict=True).pooler_output
+        )[:, None]
+
+    def language_model(self, model: Any) -> Any:
+        """What turns tokens or embeddings into logits."""
+        return model
+
+    def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
+        """The model's arguments for a chunk of a prompt with media. ids, is_media: [1, tokens]."""
+        embeddings = model.get_input_embeddings()(ids.masked_fill(is_media, 0))
+        embeddings[is_media] = features[:, 0]
+        return {"inputs_embeds": embeddings}
+
+
+def as_rows(features: Tensor | Sequence[Tensor]) -> Tensor:
+    return (
+        features.flatten(0, -2)
+        if isinstance(features, Tensor)
+        else torch.cat([part.flatten(0, -2) for part in features])
+    )

@@ -1,0 +1,1 @@
+"""A model's files, how it is split, how a rank loads its share, and the patches that make the share run."""

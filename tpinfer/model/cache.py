@@ -1,0 +1,123 @@
+"""The cache's storage: pages of keys and values, and rows of recurrent state. The scheduler decides what goes where."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+#: Tokens in a page. tpinfer's own kernels read pages of any size, and small ones waste the least.
+PAGE_SIZE = 16
+#: Saved recurrent states beyond one for each running sequence: enough for the places where one turn saves them.
+EXTRA_CHECKPOINTS = 4
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """One tensor of a layer's recurrent state, for one sequence."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class LayerCacheSpec:
+    kv_heads: int = 0
+    head_dim: int = 0
+    states: tuple[StateSpec, ...] = ()
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one rank caches. The planner's bytes and the allocation both come from it.
+
+    A running sequence has a row, in the page tables and in each state. Then comes a row for the padding of a graph,
+    which also has a page of its own after the pool's. States have further rows for checkpoints.
+    """
+
+    layers: Mapping[int, LayerCacheSpec]
+    dtype: torch.dtype
+    max_num_seqs: int
+    page_size: int = PAGE_SIZE
+
+    @property
+    def padding_row(self) -> int:
+        return self.max_num_seqs
+
+    @property
+    def checkpoint_rows(self) -> range:
+        is_recurrent = any(layer.states for layer in self.layers.values())
+        count = self.max_num_seqs + EXTRA_CHECKPOINTS if is_recurrent else 0
+        return range(self.padding_row + 1, self.padding_row + 1 + count)
+
+    @property
+    def bytes_per_page(self) -> int:
+        width = sum(layer.kv_heads * layer.head_dim for layer in self.layers.values())
+        table_column = (self.padding_row + 1) * torch.int32.itemsize
+        return 2 * width * self.page_size * self.dtype.itemsize + table_column
+
+    def num_pages(self, tokens: int) -> int:
+        return math.ceil(tokens / self.page_size)
+
+    def bytes(self, tokens: int) -> int:
+        """With a pool of that many tokens."""
+        states = [state for layer in self.layers.values() for state in layer.states]
+        bytes_per_row = sum(math.prod(state.shape) * state.dtype.itemsize for state in states)
+        return (self.num_pages(tokens) + 1) * self.bytes_per_page + self.checkpoint_rows.stop * bytes_per_row
+
+
+class Cache:
+    def __init__(self, spec: CacheSpec, device: torch.device) -> None:
+        self.spec, self.device = spec, device
+        #: By layer: keys and values, each [kv_heads, slots, head_dim].
+        self.kv: dict[int, list[Tensor]] = {}
+        #: By layer: each tensor of its state, [rows, ...].
+        self.states: dict[int, list[Tensor]] = {}
+        rows = spec.checkpoint_rows.stop
+        for index, layer in spec.layers.items():
+            if layer.kv_heads:
+                shape = (layer.kv_heads, spec.page_size, layer.head_dim)
+                self.kv[index] = [torch.zeros(shape, dtype=spec.dtype, device=device) for _ in "kv"]
+            self.states[index] = [torch.zeros(rows, *own.shape, dtype=own.dtype, device=device) for own in layer.states]
+        self._start_page_tables(0)
+
+    @property
+    def bytes(self) -> int:
+        tensors = [tensor for layer in (*self.kv.values(), *self.states.values()) for tensor in layer]
+        return sum(tensor.nbytes for tensor in tensors) + self.page_tables.nbytes
+
+    def resize(self, num_pages: int) -> None:
+        """Keeps the pages that remain. One tensor at a time, so that it needs little more than the larger size."""
+        slots = (num_pages + 1) * self.spec.page_size
+        for pair in self.kv.values():
+            for index, old in enumerate(pair):
+                kept = min(slots, old.shape[1])
+                pair[index] = old.new_zeros(old.shape[0], slots, old.shape[2])
+                pair[index][:, :kept] = old[:, :kept]
+            if self.num_pages:
+                torch.cuda.empty_cache()
+        self._start_page_tables(num_pages)
+
+    def _start_page_tables(self, num_pages: int) -> None:
+        shape = (self.spec.padding_row + 1, num_pages + 1)
+        self.page_tables = torch.full(shape, num_pages, dtype=torch.int32, device=self.device)  # the padding's page
+        self.written_tables: dict[int, tuple[int, ...]] = {}
+        self.num_pages = num_pages
+
+    def write_page_table(self, row: int, pages: tuple[int, ...]) -> None:
+        if self.written_tables.get(row) is not pages:
+            self.page_tables[row, : len(pages)].copy_(torch.tensor(pages, dtype=torch.int32))
+            self.written_tables[row] = pages
+
+    def copy_page(self, source: int, target: int) -> None:
+        for pair in self.kv.values():
+            for tensor in pair:
+                paged = tensor.unflatten(1, (-1, self.spec.page_size))
+                paged[:, target] = paged[:, source]
+
+    def copy_state(self, source: int | None, target: int) -> None:
+        """With no source, the state before any token."""
+        for states in self.states.values():
+            for tensor in states:
+                tensor[target] = 0 if source is None else tensor[source]

@@ -1,0 +1,58 @@
+"""What the layers are told of the step in hand."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tpinfer.kernels import Kernels
+from tpinfer.kernels.attention import Paging
+from tpinfer.model.cache import Cache
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence, among those that a prefill step packs into one row."""
+
+    tokens: slice
+    #: The sequence's pages and its length, up to the end of these tokens.
+    pages: Tensor | slice
+    length: int
+    #: Its row of recurrent state, and the row in which to save that after these tokens.
+    row: int
+    checkpoint_row: int | None
+
+
+@dataclass(frozen=True)
+class PrefillLayout:
+    spans: tuple[Span, ...]
+    slots: Tensor  # int64 [tokens]: where each token's key and value go
+
+
+class ForwardContext:
+    """The model takes this as its cache. Each layer reads the layout, and does its own reading and writing."""
+
+    #: A prefill step's, or a decode step's. The runner sets it before each forward pass.
+    layout: PrefillLayout | Paging
+
+    def __init__(self, cache: Cache, kernels: Kernels) -> None:
+        self.cache, self.kernels = cache, kernels
+
+    # What Transformers calls on a cache. Positions are always passed in and no mask is built, so lengths do not matter.
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+    def get_seq_length(self, layer: int = 0) -> int:
+        return 0
+
+    get_query_offset = get_recurrent_states_to_keep = get_seq_length
+
+    def get_mask_sizes(self, tokens: int, layer: int) -> tuple[int, int]:
+        return tokens, 0
+
+    def get_recurrent_state(self, layer: int, **_: Any) -> list[Tensor]:
+        return self.cache.states[layer]
+
+    def update_recurrent_state(self, *_: Any, **__: Any) -> None:
+        pass

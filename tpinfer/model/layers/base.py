@@ -1,0 +1,81 @@
+"""What there is to know of a kind of layer: how it is recognised, cut, cached and sized."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from tpinfer.errors import InputError
+from tpinfer.model.cache import LayerCacheSpec
+from tpinfer.model.forward_context import ForwardContext
+from tpinfer.model.partition import Block, Layout, Share
+
+#: A module's part of the model's `tp_plan`: for each child, "colwise" or "rowwise" in some form.
+ModulePlan = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A prefill step, for an estimate of its activations."""
+
+    text_config: Any
+    tokens: int
+    context_tokens: int
+    itemsize: int
+    cuda: bool
+
+
+class LayerKind:
+    #: For messages.
+    label: str
+    #: Its names in a config's `layer_types`.
+    layer_types: tuple[str, ...] = ()
+
+    def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
+        return False
+
+    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+        raise NotImplementedError
+
+    def resize(self, module: Any, share: Share) -> None:
+        """Bring the sizes that the module remembers into line with the slices that it holds."""
+
+    def refusal(self, module: Any, text_config: Any) -> str | None:
+        """What the module has that the engine would get wrong."""
+        return None
+
+    def remark(self, text_config: Any) -> str | None:
+        """Any slow path that it takes in the engine."""
+        return None
+
+    def cache_spec(self, module: Any, share: Share, dtype: torch.dtype) -> LayerCacheSpec | None:
+        return None
+
+    def use_cache(self, module: Any, context: ForwardContext) -> None:
+        """Point the module at the engine's cache. Its forward stays Transformers' own."""
+
+    def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
+        return 0
+
+
+def refuse_to_cut(name: str, module: nn.Module, why: str) -> NoReturn:
+    raise InputError(f"tpinfer cannot split {type(module).__name__} ({name}): {why}.")
+
+
+def column_parallel(name: str, module: nn.Module, *segments: Any) -> list[Layout]:
+    """A layer split by output features: its weight's rows, and its bias."""
+    return [Layout(f"{name}.{parameter}", 0, segments) for parameter, _ in module.named_parameters()]
+
+
+def row_parallel_child(name: str, module: nn.Module, plan: ModulePlan) -> str:
+    rowwise = [child for child, style in plan.items() if "rowwise" in style]
+    if len(rowwise) != 1 or len(plan) == 1:
+        refuse_to_cut(name, module, "its plan is not column-wise layers followed by one row-wise layer")
+    return rowwise[0]
+
+
+def local_width(share: Share) -> int:
+    """The features that this rank feeds to the block's last projection."""
+    return share.cuts()[share.block.layouts[-1].parameter].length

@@ -1,0 +1,149 @@
+"""Qwen3.5's Gated DeltaNet. In place of keys and values it keeps a state of fixed size for each sequence."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+from transformers.utils.import_utils import is_flash_linear_attention_available
+
+from tpinfer.kernels.attention import Paging
+from tpinfer.model import internals
+from tpinfer.model.cache import LayerCacheSpec, StateSpec
+from tpinfer.model.forward_context import ForwardContext, Span
+from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, column_parallel
+from tpinfer.model.partition import Block, Layout, Share
+
+#: Tokens that Transformers' chunked delta rule takes at once.
+RULE_CHUNK = 64
+
+
+class LinearAttention(LayerKind):
+    label = "linear attention"
+    layer_types = ("linear_attention",)
+
+    def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
+        return bool(plan) and hasattr(module, "in_proj_qkv")
+
+    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+        """Value heads share key heads as query heads share KV heads, so the same split serves, state included."""
+        key, value = ("groups", module.head_k_dim), ("units", module.head_v_dim)
+        layouts = [Layout(f"{name}.{parameter}", 0, (("units", 1),)) for parameter in ("A_log", "dt_bias")]
+        for child, segments in {
+            "in_proj_qkv": (key, key, value),
+            "conv1d": (key, key, value),
+            "in_proj_z": (value,),
+            "in_proj_a": (("units", 1),),
+            "in_proj_b": (("units", 1),),
+        }.items():
+            layouts += column_parallel(f"{name}.{child}", getattr(module, child), *segments)
+        layouts.append(Layout(f"{name}.out_proj.weight", 1, (("units", module.head_v_dim),)))
+        heads, key_heads = module.num_v_heads, module.num_k_heads
+        return Block("linear_attention", name, heads, key_heads, tuple(layouts), f"{name}.out_proj")
+
+    def resize(self, module: Any, share: Share) -> None:
+        module.num_v_heads, module.num_k_heads = len(share.units), len(share.groups)
+        module.value_dim = module.num_v_heads * module.head_v_dim
+        module.key_dim = module.num_k_heads * module.head_k_dim
+        module.conv_dim = channels = _channels(module, share)
+        module.conv1d.groups = module.conv1d.in_channels = module.conv1d.out_channels = channels
+
+    def refusal(self, module: Any, text_config: Any) -> str | None:
+        return None if text_config.model_type.startswith("qwen3_5") else "linear attention other than Qwen3.5's"
+
+    def remark(self, text_config: Any) -> str | None:
+        if is_flash_linear_attention_available():
+            return None
+        return "Linear attention's prefill runs in plain torch, which is slower than a fused kernel."
+
+    def cache_spec(self, module: Any, share: Share, dtype: torch.dtype) -> LayerCacheSpec:
+        last_inputs = StateSpec((_channels(module, share), module.conv_kernel_size), dtype)
+        memory = StateSpec((len(share.units), module.head_k_dim, module.head_v_dim), torch.float32)
+        return LayerCacheSpec(states=(last_inputs, memory))
+
+    def use_cache(self, module: Any, context: ForwardContext) -> None:
+        chunked_rule = internals.forward_globals(module)["torch_chunk_gated_delta_rule"]
+        rule = partial(_delta_rule, context, module.layer_idx, chunked_rule)
+        replacements = {
+            "causal_conv1d_forward": _convolve,
+            "torch_chunk_gated_delta_rule": rule,
+            "torch_recurrent_gated_delta_rule": rule,
+        }
+        internals.rebind_forward(module, replacements)
+
+    def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
+        floats_per_head = 18 * module.head_v_dim + 6 * RULE_CHUNK
+        return (work.tokens + RULE_CHUNK) * len(share.units) * floats_per_head * 4
+
+
+def _channels(module: Any, share: Share) -> int:
+    return 2 * len(share.groups) * module.head_k_dim + len(share.units) * module.head_v_dim
+
+
+def _convolve(conv: Any, x: Tensor, context: ForwardContext, layer: int, activation: str, **_: Any) -> Tensor:
+    """The short causal convolution, continued from each sequence's last inputs. x: [batch, channels, tokens]."""
+    layout, (last_inputs, _memory) = context.layout, context.cache.states[layer]
+    kept = last_inputs.shape[-1]
+    if isinstance(layout, Paging):
+        window = torch.cat((last_inputs.index_select(0, layout.rows), x), dim=-1)
+        last_inputs.index_copy_(0, layout.rows, window[..., -kept:])
+        return ACT2FN[activation](_depthwise(conv, window, 1)).to(x.dtype)
+    outputs = []
+    for span in layout.spans:
+        own = x[..., span.tokens]
+        window = torch.cat((last_inputs[span.row, None], own), dim=-1)
+        _store(last_inputs, span, window[0, :, -kept:])
+        outputs.append(ACT2FN[activation](_depthwise(conv, window, own.shape[-1])).to(x.dtype))
+    return torch.cat(outputs, dim=-1)
+
+
+def _depthwise(conv: Any, window: Tensor, tokens: int) -> Tensor:
+    """The convolution at the window's last `tokens`."""
+    if window.is_cuda:
+        return F.conv1d(window, conv.weight, groups=conv.groups)[..., -tokens:]
+    # Tap by tap, since torch's own can go channel by channel on CPU.
+    taps = conv.weight[:, 0].float()
+    out = window[..., -tokens:] * taps[:, -1:]
+    for back in range(1, taps.shape[1]):
+        out.addcmul_(window[..., -tokens - back : -back], taps[:, -1 - back, None])
+    return out
+
+
+def _delta_rule(
+    context: ForwardContext,
+    layer: int,
+    chunked_rule: Callable[..., tuple[Tensor, Tensor]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Advances each sequence's state in the cache. q, k, v: [batch, tokens, heads, dim]."""
+    layout, (_last_inputs, memory) = context.layout, context.cache.states[layer]
+    if isinstance(layout, Paging):
+        out = context.kernels.delta_step(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], memory, layout.rows)
+        return out[:, None], None
+    outputs = []
+    for span in layout.spans:
+        out, state = chunked_rule(
+            *(x[:, span.tokens] for x in (q, k, v)),
+            g=g[:, span.tokens],
+            beta=beta[:, span.tokens],
+            initial_state=memory[span.row, None],
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        _store(memory, span, state[0])
+        outputs.append(out)
+    return torch.cat(outputs, dim=1), None
+
+
+def _store(states: Tensor, span: Span, state: Tensor) -> None:
+    states[span.row] = state
+    if span.checkpoint_row is not None:
+        states[span.checkpoint_row] = state

@@ -1,0 +1,43 @@
+"""A dense MLP, cut by width."""
+
+from typing import Any
+
+from torch import nn
+
+from tpinfer.model.layers.base import (
+    LayerKind,
+    ModulePlan,
+    Workload,
+    column_parallel,
+    local_width,
+    refuse_to_cut,
+    row_parallel_child,
+)
+from tpinfer.model.partition import Block, Layout, Share, width_unit
+
+
+class Mlp(LayerKind):
+    label = "MLP"
+
+    def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
+        return bool(plan)
+
+    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+        out = row_parallel_child(name, module, plan)
+        down = getattr(module, out)
+        width, unit = down.in_features, width_unit(down.in_features)
+        for parameter, value in module.named_parameters():
+            is_planned = parameter.split(".")[0] in plan
+            if not is_planned and value.shape == (width,) and width != down.out_features:
+                refuse_to_cut(name, module, f"{parameter} spans its whole width")
+        layouts = []
+        for child in sorted(plan.keys() - {out}):
+            halves = 2 if child == "gate_up_proj" else 1
+            if getattr(module, child).out_features != halves * width:
+                refuse_to_cut(name, module, f"{child} is not as wide as {out} expects")
+            layouts += column_parallel(f"{name}.{child}", getattr(module, child), *[("units", unit)] * halves)
+        layouts.append(Layout(f"{name}.{out}.weight", 1, (("units", unit),)))
+        return Block("mlp", name, width // unit, 0, tuple(layouts), f"{name}.{out}")
+
+    def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
+        return work.tokens * local_width(share) * 3 * work.itemsize

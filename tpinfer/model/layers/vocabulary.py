@@ -1,0 +1,14 @@
+"""The embedding and the output head, cut by token."""
+
+from typing import Any
+
+from tpinfer.model.layers.base import LayerKind, ModulePlan, column_parallel
+from tpinfer.model.partition import Block
+
+
+class Vocabulary(LayerKind):
+    label = "vocabulary"
+
+    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+        layouts = column_parallel(name, module, ("units", 1))
+        return Block("vocabulary", name, len(module.weight), 0, tuple(layouts), name)

@@ -1,0 +1,107 @@
+"""Turns a model that holds slices into one that computes the whole answer, by joining the ranks' results."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tpinfer.distributed.communicator import Communicator
+from tpinfer.kernels import Weight
+from tpinfer.model.layers import KINDS
+from tpinfer.model.partition import Share
+
+
+def resize_modules(model: nn.Module, shares: Sequence[Share]) -> None:
+    """Bring the sizes that modules remember into line with the slices that they hold."""
+    for share in shares:
+        KINDS[share.block.kind].resize(model.get_submodule(share.block.module), share)
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.out_features, module.in_features = Weight.of(module).rows, Weight.of(module).columns
+
+
+def count_biases_once(model: nn.Module, shares: Sequence[Share], rank: int) -> None:
+    """A block's partial sums are added up, so only rank 0 keeps the bias of its last projection."""
+    for share in shares:
+        bias = getattr(model.get_submodule(share.block.output), "bias", None)
+        if rank and bias is not None and share.block.kind != "vocabulary":
+            bias.zero_()
+
+
+def join_ranks(model: Any, shares: Sequence[Share], tp: Communicator) -> None:
+    """Each block then ends in one all-reduce."""
+    if tp.size == 1:
+        return
+    for share in shares:
+        module = model.get_submodule(share.block.output)
+        if share.block.kind != "vocabulary":
+            module.forward = _summed(module.forward, tp)
+        elif module is model.get_input_embeddings():
+            module.padding_idx = None
+            module.forward = _embedding(module.forward, share.units, tp)
+        else:
+            module.forward = _head(module.forward, share.units, share.block.units, tp)
+    model.generate = _agreeing(model, tp)
+
+
+def all_reduce_shapes(model: Any, shares: Sequence[Share], tokens: int, logit_rows: int) -> list[tuple[int, int]]:
+    """Of one forward pass, in order."""
+    *layers, _, head = shares
+    embedding_width = model.get_input_embeddings().weight.shape[1]
+    hidden = model.config.get_text_config().hidden_size
+    return [(tokens, embedding_width), *[(tokens, hidden)] * len(layers), (logit_rows, head.block.units)]
+
+
+def _summed(forward: Callable[..., Tensor], tp: Communicator) -> Callable[..., Tensor]:
+    return lambda *inputs: tp.all_reduce(forward(*inputs))
+
+
+def _embedding(forward: Callable[[Tensor], Tensor], own: range, tp: Communicator) -> Callable[[Tensor], Tensor]:
+    def embed(ids: Tensor) -> Tensor:
+        local = ids.clamp(own.start, own.stop - 1)
+        return tp.all_reduce(forward(local - own.start).masked_fill_((local != ids)[..., None], 0))
+
+    return embed
+
+
+def _head(forward: Callable[[Tensor], Tensor], own: range, size: int, tp: Communicator) -> Callable[[Tensor], Tensor]:
+    # A sum of zero-padded slices, since all-gather needs equal sizes and the vocabulary need not divide.
+    return lambda hidden: tp.all_reduce(F.pad(forward(hidden), (own.start, size - own.stop)))
+
+
+class _RankZeroDraws(TorchFunctionMode):
+    """Equal seeds are not enough: unlike GPU models turn the same seed into different numbers."""
+
+    def __init__(self, tp: Communicator) -> None:
+        super().__init__()
+        self.tp = tp
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return self.tp.broadcast(result) if func is torch.multinomial else result
+
+
+def _agreeing(model: Any, tp: Communicator) -> Callable[..., Any]:
+    """Stock `generate`, with every rank taking the tokens that rank 0 draws."""
+    generate = model.generate
+
+    @functools.wraps(generate)
+    def agreeing(*args: Any, **kwargs: Any) -> Any:
+        mode = _RankZeroDraws(tp)
+
+        def resume(*_: Any) -> None:
+            mode.__enter__()
+
+        # The mode sees every torch call, so it steps aside while the model itself runs.
+        with (
+            mode,
+            model.register_forward_pre_hook(lambda *_: mode.__exit__(None, None, None)),
+            model.register_forward_hook(resume, always_call=True),
+        ):
+            return generate(*args, **kwargs)
+
+    return agreeing
