@@ -88,7 +88,7 @@ def test_a_batch_padded_to_graph_sizes_gives_stocks_answers(standin, pictures, t
 def follow_up_and_crowd(folder, first, conversations):
     from tests.simulator import stream
 
-    with tpinfer.Engine(folder, max_total_tokens=128, max_num_batched_tokens=64) as engine:
+    with tpinfer.Engine(folder, max_total_tokens=96, max_num_batched_tokens=64) as engine:
         engine.generate(first, **GREEDY | {"max_tokens": 1})
         results = engine.generate_many(conversations, **GREEDY | {"max_tokens": 9})
         return [result.to_dict() for result in results], stream.replays, engine._client.core.scheduler.num_preemptions

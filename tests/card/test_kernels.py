@@ -40,7 +40,7 @@ def compare(dtype, forms):
     ],
 )
 def test_kernels_match_their_definitions(card, dtype, forms):
-    on_ranks(1, compare, dtype, forms, env=environment(card, 1))
+    on_ranks(1, compare, dtype, forms, env=environment(card, 1, tritons_interpreter=1))
 
 
 def launch_at_real_widths(dtypes):

@@ -47,15 +47,15 @@ def test_a_stale_buffer_in_a_replay_is_caught(standin):
     assert "the graph uses a buffer that has been freed" in answer(standin, move_the_cache).error
 
 
-def deepen_the_pipeline():
+def enlarge_the_tiles():
     from tpinfer.kernels.triton_kernels import attend_part
 
     launch = attend_part.run
-    attend_part.run = lambda *args, **settings: launch(*args, **settings | {"BS": 256, "num_stages": 5})
+    attend_part.run = lambda *args, **settings: launch(*args, **settings | {"BS": 512, "BD": 64})
 
 
 def test_a_kernel_that_overflows_shared_memory_is_caught(standin):
-    assert "out of resource: shared memory" in answer(standin, deepen_the_pipeline).error
+    assert "out of resource: shared memory" in answer(standin, enlarge_the_tiles).error
 
 
 def capture_and_replay():

@@ -23,6 +23,8 @@ class Card:
     libraries: int = 100 * MIB
     #: 0 compiles Triton's kernels and does not run them, for sizes that the interpreter would take too long over.
     runs_kernels: int = 1
+    #: 1 runs them in Triton's own interpreter, in place of the faster `numpy_language`.
+    tritons_interpreter: int = 0
 
 
 CARDS = {

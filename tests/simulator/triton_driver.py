@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tests.simulator import runtime, stream
+from tests.simulator import numpy_language, runtime, stream
 from tests.simulator.cards import card
 
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -50,7 +50,8 @@ def _launch(kernel, x, y, z, queue, function, packed, metadata, enter, leave, *a
     launches[kernel.__name__] += 1
     if card().runs_kernels:
         values = [arg.values if isinstance(arg, torch.Tensor) else arg for arg in args]
-        stream.launch(functools.partial(_interpret, kernel, (x, y, z), values), tensors)
+        run = _interpret if card().tritons_interpreter else numpy_language.run
+        stream.launch(functools.partial(run, kernel, (x, y, z), values), tensors)
 
 
 def _interpret(kernel, grid, args):

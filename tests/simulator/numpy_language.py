@@ -1,0 +1,107 @@
+"""Runs a Triton kernel's Python on numpy, many times faster than Triton's interpreter, which checks every type.
+
+Whole commands use this. The kernels' own tests use Triton's interpreter, and Triton compiles the kernel either way.
+"""
+
+import functools
+import itertools
+from types import FunctionType, SimpleNamespace
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+BFLOAT16 = "bfloat16"  # numpy has none, so its values are held in float32
+
+
+class Block(np.ndarray):
+    def to(self, dtype, bitcast=False):
+        if dtype is BFLOAT16:
+            return block(torch.from_numpy(np.array(self, np.float32)).bfloat16().float().numpy())
+        return self.view(dtype) if bitcast else self.astype(dtype)
+
+
+def block(values, dtype=None):
+    return np.asarray(values, dtype).view(Block)
+
+
+class Pointer:
+    def __init__(self, memory, offsets, dtype):
+        self.memory, self.offsets, self.dtype = memory, offsets, dtype
+
+    @classmethod
+    def to(cls, tensor):
+        """It may reach all of the tensor's storage, and no further."""
+        whole = tensor.new_empty(0).set_(tensor.untyped_storage())
+        if tensor.dtype == torch.bfloat16:
+            memory, element = whole.view(torch.uint16).numpy(), BFLOAT16
+        else:
+            memory = whole.numpy()
+            element = memory.dtype
+        return cls(memory, np.int64(tensor.storage_offset()), SimpleNamespace(element_ty=element))
+
+    def __add__(self, offsets):
+        return Pointer(self.memory, self.offsets + np.asarray(offsets), self.dtype)
+
+    def __sub__(self, offsets):
+        return self + -offsets
+
+
+def load(pointer, mask=True, other=0):
+    offsets = np.where(mask, pointer.offsets, 0)
+    assert offsets.min() >= 0, "a load from before the tensor"
+    values = np.asarray(pointer.memory[offsets])
+    if pointer.dtype.element_ty is BFLOAT16:
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    return block(np.where(mask, values, values.dtype.type(other)))
+
+
+def store(pointer, values, mask=True):
+    if pointer.dtype.element_ty is BFLOAT16:
+        values = block(values).to(BFLOAT16).view(np.uint32) >> 16
+    offsets, values, mask = np.broadcast_arrays(pointer.offsets, values, mask)
+    assert offsets[mask].min(initial=0) >= 0, "a store to before the tensor"
+    pointer.memory[offsets[mask]] = values[mask]
+
+
+def dot(left, right, total=0, input_precision=None):
+    return left.astype(np.float32) @ right.astype(np.float32) + total
+
+
+running = SimpleNamespace(program=(), grid=())
+LANGUAGE = SimpleNamespace(
+    program_id=lambda axis: block(running.program[axis], np.int32),
+    num_programs=lambda axis: block(running.grid[axis], np.int32),
+    arange=lambda start, stop: block(np.arange(start, stop, dtype=np.int32)),
+    zeros=lambda shape, dtype: block(np.zeros(shape, dtype)),
+    full=lambda *args: block(np.full(*args)),
+    where=lambda *args: block(np.where(*args)),
+    load=load,
+    store=store,
+    dot=dot,
+    trans=np.transpose,
+    **{name: getattr(np, name) for name in ("sum", "cumsum", "max", "maximum", "minimum", "exp", "log")},
+    **{name: getattr(np, name) for name in ("int32", "int64", "uint16", "float16", "float32")},
+)
+
+
+@functools.cache
+def _on_numpy(function):
+    scope = {"tl": LANGUAGE}
+    for name in function.__code__.co_names:
+        value = function.__globals__.get(name)
+        if isinstance(value, JITFunction):
+            scope[name] = _on_numpy(value.fn)
+        elif isinstance(value, tl.constexpr):
+            scope[name] = value.value
+    return FunctionType(function.__code__, scope)
+
+
+def run(kernel, grid, args):
+    function = _on_numpy(kernel.fn)
+    args = [Pointer.to(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+    running.grid = grid
+    with np.errstate(all="ignore"):
+        for running.program in itertools.product(*map(range, grid)):
+            function(*args)
