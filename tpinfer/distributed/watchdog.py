@@ -78,11 +78,7 @@ class Watchdog:
         self.ending.acquire()
         claims: list[int] = []
 
-        def claim() -> None:
-            with suppress(RuntimeError):
-                claims.append(self.store.add("claims", 1))
-
-        _within(2, claim)
+        _within(2, lambda: claims.append(self.store.add("claims", 1)))
         # With no store to ask, the first healthy rank speaks.
         if claims == [1] or (not claims and (culprit is None or self.rank == int(culprit == 0))):
             log.say(f"error: {message}")
@@ -200,7 +196,13 @@ def _is_gone(pid: int) -> bool:
 
 
 def _within(seconds: float, job: Callable[[], object]) -> None:
-    thread = threading.Thread(target=job, daemon=True)
+    """For a call to the store, whose host may have hung or gone."""
+
+    def attempt() -> None:
+        with suppress(RuntimeError):
+            job()
+
+    thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
     thread.join(seconds)
 
