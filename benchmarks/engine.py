@@ -1,10 +1,11 @@
 """The engine against an earlier commit, in the same run.
 
-python -m benchmarks.engine [--baseline COMMIT] [--rounds 3] [follow_up] [sharing] [speed] [long_video] [upkeep]
+python -m benchmarks.engine [--baseline COMMIT] [--rounds 3] [follow_up] [sharing] [decode] [batch] [long_video] [upkeep]
 """
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -18,6 +19,7 @@ from benchmarks.speed import make_work
 from tests.support import clips, standins
 
 ROOT, JOBS = Path(__file__).parents[1], Path(__file__).with_name("engine_jobs.py")
+DECODE_TURNS = 21
 
 
 class Bench:
@@ -26,13 +28,15 @@ class Bench:
         archive = subprocess.run(["git", "archive", baseline, "tpinfer"], cwd=ROOT, capture_output=True, check=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         self.versions = {baseline: folder, "now": ROOT}
+        common = {"PYTHONSAFEPATH": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        self.environments = [common | {"PYTHONPATH": str(path)} for path in self.versions.values()]
         self.clip = clips.write_video(folder / "clip.mp4", (clips.noise(640, 360, seed // 8) for seed in range(160)))
 
     def both(self, command, **settings):
         """Each version's run, the baseline's first."""
-        for path in self.versions.values():
+        for env in self.environments:
             (self.folder / "out.jsonl").unlink(missing_ok=True)
-            yield measure(command, {"PYTHONPATH": str(path), "PYTHONSAFEPATH": "1"}, **settings)
+            yield measure(command, env, **settings)
 
     def follow_up(self):
         runs = [run.result for run in self.both(on_ranks(1, JOBS, "follow_up", SMOLVLM, self.clip))]
@@ -72,24 +76,27 @@ class Bench:
         scheduler.commit = noting
         return running, held
 
-    def speed(self):
-        [prompt], batch = make_work("granite", self.folder)["prompts"], make_work("batch", self.folder)
-        rows = "\n".join(json.dumps({"id": number, "prompt": text}) for number, text in enumerate(batch["prompts"]))
-        (self.folder / "in.jsonl").write_text(rows)
-        flags = ("--model", GRANITE, "--max-tokens", batch["tokens"], "--ignore-eos", "--temperature", 0)
-        commands = {
-            "Granite decode, 1 rank": on_ranks(1, JOBS, "decode", GRANITE, prompt),
-            "SmolVLM2 decode, 2 ranks": on_ranks(2, JOBS, "decode", SMOLVLM, prompt),
-            "Granite batch, 1 rank": tpinfer(
-                1, "batch", self.folder / "in.jsonl", "--output", self.folder / "out.jsonl", *flags
-            ),
-        }
-        rows = []
-        for label, command in commands.items():
-            rounds = [[_rate(run.result) for run in self.both(command)] for _ in range(self.rounds)]
-            before, now = map(median, zip(*rounds))
-            rows.append([label, f"{before:.1f}", f"{now:.1f}", f"{now / before - 1:+.1%}"])
-        table(["tokens/s", *self.versions, "change"], rows)
+    def decode(self):
+        [prompt], rows = make_work("granite", self.folder)["prompts"], []
+        for label, model, ranks in (("Granite, 1 rank", GRANITE, 1), ("SmolVLM2, 2 ranks", SMOLVLM, 2)):
+            command = on_ranks(ranks, JOBS, "decode", model, prompt)
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            jobs = [subprocess.Popen(command, env=os.environ | env, **pipes) for env in self.environments]
+            _, *turns = [list(map(_next_rate, jobs)) for _ in range(1 + DECODE_TURNS)]
+            for job in jobs:
+                job.communicate()
+            rows.append(_comparison(label, turns))
+        table(["decode, tokens/s", *self.versions, "change"], rows)
+
+    def batch(self):
+        work, rows = make_work("batch", self.folder), self.folder / "in.jsonl"
+        rows.write_text("\n".join(json.dumps({"id": n, "prompt": text}) for n, text in enumerate(work["prompts"])))
+        flags = ("--model", GRANITE, "--max-tokens", work["tokens"], "--ignore-eos", "--temperature", 0)
+        command = tpinfer(1, "batch", rows, "--output", self.folder / "out.jsonl", *flags)
+        turns = [
+            [run.result["tokens"] / run.result["seconds"] for run in self.both(command)] for _ in range(self.rounds)
+        ]
+        table(["batch, tokens/s", *self.versions, "change"], [_comparison("Granite, 1 rank", turns)])
 
     def long_video(self):
         model = real_widths.write(self.folder / "wide", *real_widths.qwen3_vl_30b(2, vision_layers=3))
@@ -110,13 +117,21 @@ class Bench:
         table(["two ranks", "idle, share of a core", "MiB after 200 calls", "1,000", "2,000"], rows)
 
 
-def _rate(result):
-    return result.get("tokens_per_second") or result["tokens"] / result["seconds"]
+def _next_rate(job):
+    print(file=job.stdin, flush=True)
+    return float(job.stdout.readline())
+
+
+def _comparison(label, turns):
+    """Medians of each version's rates, and of the change within a turn."""
+    before, now = map(median, zip(*turns))
+    change = median(second / first - 1 for first, second in turns)
+    return [label, f"{before:.1f}", f"{now:.1f}", f"{change:+.1%}"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["follow_up", "sharing", "speed", "long_video", "upkeep"])
+    parser.add_argument("parts", nargs="*", default=["follow_up", "sharing", "decode", "batch", "long_video", "upkeep"])
     parser.add_argument("--baseline", default="a6c07a5")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-from statistics import median
 
 import psutil
 import torch.distributed as dist
@@ -35,8 +34,11 @@ def follow_up(engine, video):
 
 
 def decode(engine, prompt):
-    runs = [engine.generate(prompt, **SHORT | {"max_tokens": 64}).seconds["decode"] for _ in range(6)]
-    return {"tokens_per_second": 63 / median(runs[1:])}
+    """A run for each line that it is sent, so that two versions can take turns within seconds of each other."""
+    while _from_first_rank(engine.rank == 0 and sys.stdin.readline()):
+        seconds = engine.generate(prompt, **SHORT | {"max_tokens": 32}).seconds["decode"]
+        if engine.rank == 0:
+            print(31 / seconds, flush=True)
 
 
 def idle(engine):
@@ -57,6 +59,10 @@ def calls(engine):
     return resident
 
 
+def _from_first_rank(value):
+    return _from_every_rank(value)[0] if dist.is_initialized() else value
+
+
 def _from_every_rank(value):
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -67,5 +73,5 @@ if __name__ == "__main__":
     job, model, *arguments = sys.argv[1:]
     with tpinfer.Engine(model, dtype="bfloat16") as engine:
         found = globals()[job](engine, *arguments)
-        if engine.rank == 0:
+        if engine.rank == 0 and found:
             print(json.dumps(found))
