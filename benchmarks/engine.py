@@ -1,6 +1,8 @@
 """The engine against an earlier commit, in the same run.
 
-python -m benchmarks.engine [--baseline COMMIT] [--rounds 3] [follow_up] [sharing] [decode] [batch] [long_video] [upkeep]
+python -m benchmarks.engine [--baseline COMMIT] [--rounds 3] [PART ...]
+
+The parts are follow_up, sharing, decode, batch, long_video and upkeep.
 """
 
 import argparse

@@ -7,8 +7,8 @@ from benchmarks.common import table
 from tests.support.engines import family_of
 from tpinfer.log import GIB
 from tpinfer.model.partition import most_ranks
-from tpinfer.options import EngineOptions, Sampling
-from tpinfer.planner.advice import Case
+from tpinfer.options import EngineOptions, RequestOptions
+from tpinfer.planner.case import Case
 from tpinfer.planner.target import Target
 
 #: A card's usable memory is a little under its label.
@@ -19,7 +19,11 @@ CONTEXT = EngineOptions(max_model_len=32_768)
 def fewest(family, gib):
     counts = range(1, most_ranks(family.blueprint.blocks) + 1)
     return next(
-        (n for n in counts if Case(family, Target(True, (int(gib * GIB),) * n), CONTEXT, Sampling(), 0).plan().fits),
+        (
+            n
+            for n in counts
+            if Case(family, Target(True, (int(gib * GIB),) * n), CONTEXT, RequestOptions(), 0).plan().fits
+        ),
         "-",
     )
 

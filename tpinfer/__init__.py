@@ -7,11 +7,11 @@ from tpinfer.errors import DoesNotFit, InputError, Stopped, TpinferError
 
 if TYPE_CHECKING:
     from tpinfer.engine.engine import Engine, load_model
-    from tpinfer.engine.results import Delta, Result
+    from tpinfer.engine.results import Answer, Delta, Result
 
-__all__ = ["Delta", "DoesNotFit", "Engine", "InputError", "Result", "Stopped", "TpinferError", "load_model"]
+__all__ = ["Answer", "Delta", "DoesNotFit", "Engine", "InputError", "Result", "Stopped", "TpinferError", "load_model"]
 
-_LAZY = {"Engine": "engine", "load_model": "engine", "Delta": "results", "Result": "results"}
+_LAZY = {"Engine": "engine", "load_model": "engine", "Answer": "results", "Delta": "results", "Result": "results"}
 
 
 def __getattr__(name: str) -> Any:

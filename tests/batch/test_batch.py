@@ -95,7 +95,8 @@ def test_every_family_batches_and_plans(name, standin, pictures, tmp_path):
 
 def test_bad_rows_get_their_errors_and_are_tried_again(moe, clip, tmp_path):
     data = clip.read_bytes()
-    (tmp_path / "damaged.mp4").write_bytes(data[: len(data) // 2] + bytes(5000) + data[len(data) // 2 + 5000 :])
+    (tmp_path / "damaged.mp4").write_bytes(data)
+    clips.spoil_frames(tmp_path / "damaged.mp4", range(20, 40))
     with serving(lambda _: (200, {}, data)) as (url, log):
         rows = [
             {"id": "absent", "media": "later.mp4"},

@@ -6,7 +6,7 @@ import pytest
 from tpinfer.batch.results import ResultsFile
 from tpinfer.batch.rows import Defaults, read_rows
 from tpinfer.errors import InputError
-from tpinfer.options import MediaOptions, Sampling
+from tpinfer.options import RequestOptions
 
 MODEL = {"model": "m", "weights": "abc", "dtype": "float32"}
 #: As format version 1 wrote it. Every later release must resume from this.
@@ -24,7 +24,7 @@ def path(tmp_path):
 
 def rows_beside(path, text="id,prompt,media\na,Hi,p.png\nb,Ho,\nc,Hu,\n", seed=1):
     path.with_name("in.csv").write_text(text)
-    return read_rows([str(path.with_name("in.csv"))], Defaults(None, None, Sampling(seed=seed), MediaOptions()))
+    return read_rows([str(path.with_name("in.csv"))], Defaults(None, None, RequestOptions(seed=seed)))
 
 
 def resume(path, rows, model=MODEL, outcomes=None):

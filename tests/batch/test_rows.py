@@ -5,9 +5,9 @@ import pytest
 from tpinfer.batch.rows import Defaults, read_rows
 from tpinfer.batch.shards import which_shard
 from tpinfer.errors import InputError
-from tpinfer.options import MediaOptions, Sampling
+from tpinfer.options import RequestOptions
 
-DEFAULTS = Defaults(None, None, Sampling(max_tokens=9), MediaOptions())
+DEFAULTS = Defaults(None, None, RequestOptions(max_tokens=9))
 CLEAN = [
     {"id": "007", "prompt": 'Say "é", twice;\nplease', "media": ["a b.png", "c.mp4"], "temperature": 0.5},
     {"id": "b", "prompt": "Hi", "max_tokens": 3},

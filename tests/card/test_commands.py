@@ -104,6 +104,18 @@ def test_graphs_follow_pages_that_are_shared_copied_and_taken_away(standin):
         oracle.assert_same(result, oracle.answer(folder, messages, result))
 
 
+def answer_in_several_ways(folder):
+    settings = {"temperature": 1, "seed": 0, "max_tokens": 5, "top_logprobs": 2, "frequency_penalty": 1}
+    ways = [{"regex": "[a-z]+", "top_k": 9, "n": 2}, {"min_p": 0.1, "logit_bias": {7: 3}}, {"top_p": 0.9}]
+    with tpinfer.Engine(folder, max_num_seqs=2, max_num_batched_tokens=32) as engine:
+        return [[own.token_ids for own in engine.generate("Hi", **settings, **way).answers] for way in ways]
+
+
+def test_sampling_on_a_card_draws_what_the_cpu_does(standin):
+    [on_cpu] = on_ranks(1, answer_in_several_ways, standin("qwen3_vl"))
+    assert on_ranks(2, answer_in_several_ways, standin("qwen3_vl"), env=environment("3090", 2)) == [on_cpu] * 2
+
+
 def test_verify_checks_the_setup_and_the_graphs_and_gives_speeds(standin, clip):
     flags = ("--model", standin("qwen3_vl"), "--dtype", "bfloat16", "--json")
     outcome = run(2, "verify", clip, *flags, env=environment("3090", 2))

@@ -32,6 +32,11 @@ def test_values_arrive_as_typed(value):
     assert arguments.values == {"prompt": value, "system": value, "json": "true"}
 
 
+def test_a_repeatable_flag_keeps_every_value():
+    words = [word for value in TYPED for word in ("--stop", value)]
+    assert Sampling.pick(parse([*words, "--n", "2"]).values) == Sampling(stop=TYPED, n=2)
+
+
 def test_dashes_underscores_and_values_that_begin_with_a_dash():
     arguments = parse(
         ["--max_tokens", "1e3", "--ignore-eos=false", "--prompt", "- a list", "--top-k", "-1", "--", "--json", "-"]
@@ -64,8 +69,22 @@ def test_times(typed, seconds):
         ("--video-start 1:75", "seconds or h:mm:ss"),
         ("--video-start 5 --video-end 5", "must come after"),
         ("--prompt a --prompt-file b", "not both"),
+        ("--regex (", "cannot be enforced: unclosed group"),
+        ('--json-schema {"type":"list"}', "cannot be enforced: Invalid type"),
+        ('--json-schema {"name":"a","schema":{}}', "takes the schema itself"),
+        ("--json-schema nowhere.json", "nowhere.json: no such file"),
+        ("--regex a --choice b", "Give one of them"),
+        ("--regex a --stop b", "could cut a structured answer short"),
+        ('--logit-bias {"cat":1}', "token ids with numbers"),
+        ('--tools [{"name":"a"}]', "a list such as"),
+        ('--chat-template-kwargs {"messages":1}', "of which messages is none"),
+        ("--chat-template-kwargs " + "[" * 100_000, "nested more than 100 deep"),
+        ("--thinking maybe", "on or off"),
+        ("--video-tokens all", "or max"),
+        ("--min-pixels 9 --max-pixels 8", "is more than --max-pixels"),
         ("batch x --shard 2/2", "I from 0 to N - 1"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_mistakes(words, message):
     with pytest.raises(InputError, match=message):

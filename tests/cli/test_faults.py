@@ -118,7 +118,5 @@ def test_a_closed_stdout_ends_quietly(moe):
 
 def test_damage_found_midway_ends_every_rank_with_one_line(moe, tmp_path):
     path = clips.write_video(tmp_path / "damaged.mp4", (clips.noise(160, 96, seed) for seed in range(60)))
-    data = path.read_bytes()
-    path.write_bytes(data[: len(data) // 2] + bytes(5000) + data[len(data) // 2 + 5000 :])
-    outcome = run(3, path, "--model", moe)
+    outcome = run(3, clips.spoil_frames(path, range(25, 45)), "--model", moe)
     assert (outcome.code, outcome.out) == (2, "") and "damaged.mp4: the video is damaged" in outcome.error

@@ -1,13 +1,16 @@
 """The ways that users start it, with nothing preloaded."""
 
+import json
 import shutil
 import subprocess
 import sys
 import sysconfig
 
 import pytest
+from PIL import Image
 
 from tests.engine.test_released import SMOLVLM
+from tests.support import clips
 from tests.support.ranks import ENVIRONMENT, NO_GPU, ROOT, free_port, run, shell
 
 ASK = ("--prompt", "it's $(a) test", "--max-tokens", "4", "--json")
@@ -55,10 +58,24 @@ def test_a_node_that_never_starts_is_reported(moe):
 
 def test_every_example_runs(moe, standin, clip, pictures):
     runs = {"reference.py": (moe, pictures[0]), "stream.py": (clip, moe, standin("qwen3_vl"))}
-    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {*runs, "draw_clip.py"}
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == {
+        *runs,
+        "draw_clip.py",
+        "label_clips.py",
+        "find_moment.py",
+    }
     for name, words in runs.items():
         outcome = shell(*TORCHRUN, ROOT / "examples" / name, *words, errors="replace")
         assert outcome.code == 0 and outcome.out.strip(), outcome.err
+
+
+def test_the_examples_label_a_clip_and_find_a_moment_with_smolvlm(released, tmp_path):
+    frames = [Image.new("RGB", (64, 64), colour) for colour in ("blue", "red")]
+    video, env = clips.write_video(tmp_path / "a.mp4", frames, rate=1), {"TPINFER_MODEL": str(released(SMOLVLM))}
+    labelled = shell(sys.executable, ROOT / "examples/label_clips.py", video, env=env)
+    assert json.loads(labelled.out).keys() == {"clip", "setting", "has_people", "subject"}, labelled.err
+    found = shell(sys.executable, ROOT / "examples/find_moment.py", video, "the colour red", 1, env=env)
+    assert found.out.endswith("Most likely from 1 s.\n"), found.out + found.err
 
 
 def test_a_wheel_runs_as_one_rank_outside_the_checkout(moe, expected, tmp_path):

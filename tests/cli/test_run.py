@@ -19,15 +19,19 @@ def test_json_is_one_object_with_the_documented_keys(moe, clip, pictures, tmp_pa
     result = outcome.json
     assert outcome.out.count("\n") == 1
     keys = "text reasoning finish_reason prompt_tokens token_ids logprobs media seconds ranks cached_tokens"
-    assert list(result) == keys.split()
+    assert list(result) == [*keys.split(), "top_logprobs", "tool_calls", "samples"]
     assert result["media"] == [
         {
             "path": str(named),
             "width": 160,
             "height": 96,
+            "shown_width": 160,
+            "shown_height": 96,
+            "tokens": 75,
             "frame_times": [0, 0.5, 1.1, 1.6, 2.2, 2.7, 3.3, 3.8, 4.4, 4.9],
+            "damaged_frames": 0,
         },
-        {"path": str(pictures[0]), "width": 200, "height": 130},
+        {"path": str(pictures[0]), "width": 200, "height": 130, "shown_width": 192, "shown_height": 128, "tokens": 24},
     ]
     assert list(result["seconds"]) == ["load", "first_token", "decode"] and min(result["seconds"].values()) > 0
     assert [0 < rank["weight_bytes"] < rank["peak_bytes"] for rank in result["ranks"]] == [True, True]
@@ -77,7 +81,7 @@ def test_save_frames_writes_a_sheet(command, moe, clip, tmp_path):
         == 0
     )
     sheet = Image.open(tmp_path / "sheet.png")
-    assert sheet.size == (972, 628) and len(sheet.getcolors(2**20)) > 1000
+    assert sheet.size == (972, 748) and len(sheet.getcolors(2**20)) > 1000
 
 
 def test_float16_casts_the_pixels_too(moe, clip):

@@ -188,7 +188,7 @@ def until_interrupted(folder):
                 if count == 3 and engine.rank == 0:
                     print("streaming", flush=True)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        print(count, engine.generate(QUESTIONS[0], **GREEDY).token_ids, flush=True)
+        os.write(1, f"{count} {engine.generate(QUESTIONS[0], **GREEDY).token_ids}\n".encode())
 
 
 @pytest.mark.parametrize(("ranks", "victim"), [(2, 1), (1, 0)])

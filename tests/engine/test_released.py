@@ -5,7 +5,6 @@ import torch
 import tpinfer
 from tests.support import oracle
 from tests.support.ranks import on_ranks, run
-from tpinfer.engine.sampling import Sampler
 
 SMOLVLM, GRANITE = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXACT = ("--dtype", "float32", "--temperature", 0, "--max-tokens", 8, "--ignore-eos", "--json")
@@ -39,13 +38,12 @@ def forced_logits(folder, tokens):
     """The engine's logits when it is made to draw `tokens`."""
     rows = []
 
-    def draw(_, logits):
-        rows.append(logits.float().numpy())
-        return torch.tensor([tokens[len(rows) - 1], 0.0])
+    def force(_, scores):
+        rows.append(scores[0].numpy().copy())
+        return torch.nn.functional.one_hot(torch.tensor([tokens[len(rows) - 1]]), scores.shape[1]).log()
 
-    Sampler.draw = draw
     with tpinfer.Engine(folder, dtype="bfloat16") as engine:
-        engine.generate(QUESTION, max_tokens=len(tokens), ignore_eos=True)
+        engine.generate(QUESTION, max_tokens=len(tokens), ignore_eos=True, logits_processors=[force])
     return rows
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.clips import noise, number_of, numbered, write_video
+from tests.support.clips import noise, number_of, numbered, spoil_frames, write_video
 from tests.support.server import serving
 from tpinfer.errors import InputError
 from tpinfer.media import Clip, Picture, limits, open_media, video
@@ -28,6 +28,11 @@ FORMS = {
     "hevc.ts": {"codec": "libx265", "options": X265},
     "mpeg4.3gp": {"codec": "mpeg4"},
     "raw.h264": {"options": {"g": "12"}},
+    "intra-refresh.mp4": {"options": {"x264-params": "keyint=12:intra-refresh=1:scenecut=0"}},
+    "intra-refresh.ts": {"options": {"x264-params": "keyint=12:intra-refresh=1:bframes=0:scenecut=0"}},
+    "intra-refresh.flv": {"options": {"x264-params": "keyint=12:intra-refresh=1:bframes=0:scenecut=0"}},
+    "all-intra.avi": {"options": {"g": "1"}},
+    "h264.nut": {"options": {"g": "12"}},
 }
 
 
@@ -236,6 +241,54 @@ def test_damage_midway_is_never_passed_off_as_the_whole_video(name, filler, nois
     path.write_bytes(data)
     with pytest.raises(InputError, match=f"{name}: .*damaged"):
         shown(path, 20)
+
+
+@pytest.mark.parametrize(
+    ("muxer", "codec", "pix_fmt", "size"),
+    [
+        ("mjpeg", "mjpeg", "yuvj420p", (96, 64)),
+        ("mpjpeg", "mjpeg", "yuvj420p", (96, 64)),
+        ("image2pipe", "png", "rgb24", (96, 64)),
+        ("obu", "libsvtav1", "yuv420p", (96, 64)),
+        ("h263", "h263", "yuv420p", (176, 144)),
+        ("mpeg2video", "mpeg2video", "yuv420p", (96, 64)),
+    ],
+)
+def test_a_raw_stream_is_a_video(muxer, codec, pix_fmt, size, tmp_path):
+    path = write_video(tmp_path / "a", (numbered(n, *size) for n in range(31)), codec, 25, None, pix_fmt, format=muxer)
+    assert [number for _, number in shown(path, 4)] == [0, 10, 20, 30]
+
+
+def test_a_photo_with_a_second_picture_inside_is_a_picture(tmp_path):
+    noise(96, 64).save(tmp_path / "stereo", "MPO", save_all=True, append_images=[noise(96, 64, 1)])
+    noise(96, 64).save(tmp_path / "big", "JPEG"), noise(48, 32).save(tmp_path / "small", "JPEG")
+    (tmp_path / "with-preview").write_bytes((tmp_path / "big").read_bytes() + (tmp_path / "small").read_bytes())
+    assert all(isinstance(open_media(tmp_path / name), Picture) for name in ("stereo", "with-preview"))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "spoilt"),
+    [
+        ("a.mp4", {"options": {"g": "10", "bf": "0"}}, 25),
+        ("a.mp4", {"options": {"g": "10", "bf": "0"}}, 99),
+        ("a.mkv", {"options": {"g": "1"}}, 25),
+        ("a.mov", {"codec": "mjpeg", "pix_fmt": "yuvj420p"}, 0),
+        ("a.avi", {"codec": "mjpeg", "pix_fmt": "yuvj420p"}, 25),
+    ],
+)
+def test_one_undecodable_frame_gives_way_to_its_neighbour(name, settings, spoilt, tmp_path):
+    path = spoil_frames(write_video(tmp_path / name, map(numbered, range(100)), **settings), [spoilt])
+    clip = open_media(path)
+    samples = clip.sample(clip.stretch(None, None), 100)
+    numbers = list(map(number_of, clip.read(samples)))
+    assert len(numbers) == 100 and len(clip.damaged) == 1 and abs(numbers[spoilt] - spoilt) == 1
+    assert numbers[:spoilt] == list(range(spoilt)) and numbers[30:99] == list(range(30, 99))
+
+
+def test_damage_all_over_a_video_fails(tmp_path):
+    path = write_video(tmp_path / "a.mov", map(numbered, range(100)), "mjpeg", pix_fmt="yuvj420p")
+    with pytest.raises(InputError, match="damaged"):
+        shown(spoil_frames(path, range(2, 100, 4)), 100)
 
 
 def test_a_playlist_opens_no_other_file_or_address(clip, tmp_path):

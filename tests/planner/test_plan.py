@@ -7,9 +7,9 @@ from tests.support import clips
 from tests.support.engines import family_of
 from tests.support.ranks import run
 from tpinfer.log import GIB, MIB
-from tpinfer.options import EngineOptions, ModelOptions, Sampling
+from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
 from tpinfer.planner import choose, target
-from tpinfer.planner.advice import Case
+from tpinfer.planner.case import Case
 from tpinfer.planner.target import Target
 
 BIG = "models/Qwen3-VL-30B-A3B-Instruct"
@@ -54,6 +54,7 @@ def test_the_config_alone_is_enough_and_the_table_has_a_bar_for_each_rank(moe, t
 def test_weights_tokens_and_frames_equal_a_real_runs(moe, clip, pictures):
     words = (clip, pictures[0], "--fps", 3, "--max-pixels", 9000, "--max-tokens", 2, "--dtype", "bfloat16")
     planned, real = plan(moe, "--gpus", 3, *words).json, run(3, "--model", moe, *words, "--json").json
+    assert real["media"][0].pop("damaged_frames") == 0  # a plan decodes none
     assert (planned["prompt_tokens"], planned["media"]) == (real["prompt_tokens"], real["media"])
     assert [rank["weight_bytes"] for rank in planned["ranks"]] == [rank["weight_bytes"] for rank in real["ranks"]]
 
@@ -91,7 +92,7 @@ def test_the_longest_video_that_is_promised_fits_and_a_longer_one_does_not(moe, 
 
 def test_graphs_are_given_up_before_the_job_is(moe):
     def on(limit):
-        return Case(family_of(moe), Target(True, (limit,)), EngineOptions(), Sampling(), 100).plan()
+        return Case(family_of(moe), Target(True, (limit,)), EngineOptions(), RequestOptions(), 100).plan()
 
     roomy = on(80 * GIB)
     tight = on(roomy.ranks[0].peak_bytes - 1)

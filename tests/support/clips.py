@@ -44,3 +44,15 @@ def write_video(
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return path
+
+
+def spoil_frames(path, numbers):
+    """Overwrite these packets' data, and leave the container whole."""
+    with av.open(str(path)) as container:
+        packets = [(packet.pos, bytes(packet)) for packet in container.demux(video=0) if packet.size]
+    data = bytearray(path.read_bytes())
+    for position, content in (packets[number] for number in numbers):
+        start = data.index(content, position)
+        data[start : start + len(content)] = b"\x55" * len(content)
+    path.write_bytes(data)
+    return path

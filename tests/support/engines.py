@@ -2,10 +2,11 @@
 
 import tpinfer
 from tpinfer.families import open_family
-from tpinfer.families.compose import Library, compose, describe
+from tpinfer.families.compose import compose
 from tpinfer.families.messages import parse_messages
+from tpinfer.families.visuals import Library, describe
 from tpinfer.model.hub import fetch_settings
-from tpinfer.options import MediaOptions, ModelOptions
+from tpinfer.options import ModelOptions, RequestOptions
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 6}
 
@@ -23,6 +24,7 @@ def family_of(folder, **options):
     return open_family(fetch_settings(str(folder), None, with_code=False), ModelOptions(**options))
 
 
-def prompt_of(family, messages, **media):
-    turns = parse_messages(messages, MediaOptions(**media))
-    return compose(family.prompter, turns, describe(family.prompter, turns, Library()))
+def prompt_of(family, messages, **values):
+    options = RequestOptions(**values)
+    turns = parse_messages(messages, options)
+    return compose(family.prompter, turns, describe(family.prompter, turns, Library()), options)

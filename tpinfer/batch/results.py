@@ -95,7 +95,7 @@ class ResultsFile:
         """None for a line that can go: a blank one, or the start of one that was being written."""
         try:
             record = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             begun = line.rstrip(b"\0")[: len(LINE_START)]  # a crash of the machine can leave zeros
             if not line.strip() or (not line.endswith(b"\n") and (number > 1 or LINE_START.startswith(begun))):
                 return None

@@ -23,8 +23,8 @@ from tpinfer.families.messages import (
     with_system,
 )
 from tpinfer.media.frames import natural_order
-from tpinfer.media.text import read_text
-from tpinfer.options import MediaOptions, Sampling, suggestion
+from tpinfer.options import RequestOptions, suggestion
+from tpinfer.text import read_text
 
 KEYS = ("id", "prompt", "media", "messages", "system", *SETTINGS)
 #: The envelope of an OpenAI batch line. The job's --model answers, whatever model the line names.
@@ -35,16 +35,14 @@ OPENAI_KEYS = ("custom_id", "method", "url", "body", "model")
 class Defaults:
     prompt: str | None
     system: str | None
-    sampling: Sampling
-    media: MediaOptions
+    options: RequestOptions
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     id: str | int
     turns: list[Turn]
-    sampling: Sampling
-    media: MediaOptions
+    options: RequestOptions
     #: Of the conversation as it was written, so that moving the folder does not change it.
     digest: str
 
@@ -54,7 +52,9 @@ class Row:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return _set_values(self.sampling) | _set_values(self.media)
+        """As they come back from JSON. What a file gave is known by its digest, so that lines stay short."""
+        values = json.loads(json.dumps(_set_values(self.options)))
+        return values | {name: _short_hash(values[name]) for name in RequestOptions.file_names() if name in values}
 
 
 def read_rows(inputs: Sequence[str], defaults: Defaults) -> list[Row]:
@@ -146,9 +146,9 @@ def _row(record: Mapping[str, Any], folder: Path, defaults: Defaults) -> Row:
     media = [media] if isinstance(media, str) else media
     if not isinstance(media, list) or not all(isinstance(text, str) for text in (prompt or "", system or "", *media)):
         raise InputError("prompt and system must be text, and media a path or a list of paths.")
-    sampling, options = defaults.sampling, defaults.media
-    if any(record.get(key) is not None for key in SETTINGS):  # otherwise all rows share the one object
-        sampling, options = sampling.updated(record), options.updated(record)
+    options = defaults.options
+    if record.keys() & SETTINGS:  # otherwise all rows share the one object
+        options = options.updated_from_file(record, folder)
     if record.get("messages") is None:
         turns = single_turn(media, prompt, system, options)
     elif media or record.get("prompt"):
@@ -156,7 +156,7 @@ def _row(record: Mapping[str, Any], folder: Path, defaults: Defaults) -> Row:
     else:
         turns = parse_messages(record["messages"], options)
         turns = turns if turns[0].role == "system" and not record.get("system") else with_system(turns, system)
-    return Row(name, relative_to(folder, turns), sampling, options, _digest(turns))
+    return Row(name, relative_to(folder, turns), options, _digest(turns))
 
 
 def _digest(turns: Sequence[Turn]) -> str:
@@ -166,6 +166,10 @@ def _digest(turns: Sequence[Turn]) -> str:
         return [part.location, _set_values(part.options)] if isinstance(part, MediaPart) else part
 
     content = [[turn.role, list(map(plain, turn.parts)), dict(turn.extra)] for turn in turns]
+    return _short_hash(content)
+
+
+def _short_hash(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from tpinfer.errors import InputError
-from tpinfer.options import MediaOptions, Sampling
+from tpinfer.options import RequestOptions
+from tpinfer.text import parse_json
 
 Record = tuple[int, dict[str, Any]]
-SETTINGS = (*Sampling.names(), *MediaOptions.names())
+SETTINGS = RequestOptions.names()
+#: A cell in one of these holds text, or for the first two a JSON list of texts.
+TEXT_SETTINGS = ("stop", "choice", "regex")
 
 
 class LineError(InputError):
@@ -29,7 +32,7 @@ def _json_lines(text: str) -> Iterator[Record]:
     for number, line in enumerate(text.split("\n"), 1):  # not splitlines, which also splits inside strings
         if line := line.strip().removeprefix("\ufeff"):  # files joined by cat have a mark at each seam
             try:
-                record = json.loads(line, strict=False)
+                record = parse_json(line)
             except json.JSONDecodeError as error:
                 raise LineError(number, f"not a whole JSON object ({error.msg}, column {error.colno}).") from None
             if not isinstance(record, dict):
@@ -74,11 +77,11 @@ def _column(cell: str) -> str:
 
 
 def _cell(name: str, cell: str, line: int) -> Any:
-    if name in SETTINGS and re.fullmatch(r"0,\d+|\d+,\d\d?", cell):
+    if name in SETTINGS and name not in TEXT_SETTINGS and re.fullmatch(r"0,\d+|\d+,\d\d?", cell):
         return cell.replace(",", ".")  # a decimal comma; 1,000 could be either, and is refused later
-    if name == "messages" or (name == "media" and re.match(r'\[\s*["\]]', cell)):
+    if name == "messages" or (name in ("media", "stop", "choice") and re.match(r'\[\s*["\]]', cell)):
         try:
-            return json.loads(cell, strict=False)
+            return parse_json(cell)
         except json.JSONDecodeError as error:
             raise LineError(line, f"the {name} cell is not valid JSON ({error.msg}).") from None
     return [path.strip() for path in cell.split("\n") if path.strip()] if name == "media" else cell

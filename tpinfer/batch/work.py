@@ -5,7 +5,8 @@ from collections import Counter
 from tpinfer.batch.rows import Row
 from tpinfer.engine.requests import Request, RequestBuilder
 from tpinfer.errors import reading
-from tpinfer.families.compose import Library
+from tpinfer.families.visuals import Library
+from tpinfer.planner.prompting import Remarks
 
 
 def sharing_together(rows: list[Row]) -> list[Row]:
@@ -21,13 +22,14 @@ class RowRequests:
 
     def __init__(self, builder: RequestBuilder, rows: list[Row], timeout: float | None) -> None:
         self.builder, self.rows, self.library = builder, rows, Library(timeout)
+        self.remarks = Remarks(one_of_many=True)
         self.uses = Counter(location for row in rows for location in row.locations)
 
     def build(self, index: int) -> Request:
         row = self.rows[index]
         try:
             with reading(f"Row {row.id!r}"):
-                return self.builder.build(row.turns, row.sampling, self.library, one_of_many=True)
+                return self.builder.build(row.turns, row.options, self.library, self.remarks)
         finally:
             self.uses.subtract(row.locations)
             for location in row.locations:

@@ -7,11 +7,12 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tpinfer import log
 from tpinfer.errors import InputError
-from tpinfer.families.compose import Library
 from tpinfer.families.messages import MediaPart, Turn, media_parts, single_turn, to_messages
+from tpinfer.families.visuals import Library
 from tpinfer.media import Clip
 from tpinfer.media.source import local_path
 from tpinfer.options import MediaOptions, PartOptions
@@ -64,8 +65,11 @@ class Conversation:
         attachments, self.attachments = self.attachments, []
         return [*self.turns, Turn("user", (*attachments, *question.parts), {})]
 
-    def record(self, asked: list[Turn], answer: str) -> None:
-        self.turns = [*asked, Turn("assistant", (answer,), {})]
+    def record(self, asked: list[Turn], answer: str, tool_calls: list[Any] | None, is_continued: bool) -> None:
+        if is_continued:
+            *asked, begun = asked
+            answer = "".join(part for part in begun.parts if isinstance(part, str)) + answer
+        self.turns = [*asked, Turn("assistant", (answer,), {"tool_calls": tool_calls} if tool_calls else {})]
 
     def save(self, path: Path) -> None:
         if not self.turns:

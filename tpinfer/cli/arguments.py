@@ -8,7 +8,6 @@ from typing import Any
 
 import fire
 
-from tpinfer import options as o
 from tpinfer.errors import InputError
 from tpinfer.options import (
     ConcurrencyOptions,
@@ -16,9 +15,14 @@ from tpinfer.options import (
     MediaOptions,
     ModelOptions,
     Options,
+    RequestOptions,
     Sampling,
+    StructuredOutput,
+    TemplateOptions,
     flag,
     option,
+    parsers,
+    suggestion,
     switch,
 )
 
@@ -34,9 +38,9 @@ def shard(value: Any) -> str:
 class PromptOptions(Options):
     """Prompt"""
 
-    prompt: str | None = option(o.text, "TEXT", "what to ask; with media and none, a description is asked for")
-    prompt_file: str | None = option(o.name, "F", "the same, from a UTF-8 file")
-    system: str | None = option(o.text, "TEXT", "a system message")
+    prompt: str | None = option(parsers.text, "TEXT", "what to ask; with media and none, a description is asked for")
+    prompt_file: str | None = option(parsers.name, "F", "the same, from a UTF-8 file")
+    system: str | None = option(parsers.text, "TEXT", "a system message")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,22 +52,22 @@ class PromptOptions(Options):
 class ConversationOptions(Options):
     """Conversation"""
 
-    messages: str | None = option(o.name, "F", "a whole conversation as JSON, in place of MEDIA and the prompt")
-    save_frames: str | None = option(o.name, "F.png", "write a contact sheet of what the model is shown")
+    messages: str | None = option(parsers.name, "F", "a whole conversation as JSON, in place of MEDIA and the prompt")
+    save_frames: str | None = option(parsers.name, "F.png", "write a contact sheet of what the model is shown")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions(Options):
     """Chat"""
 
-    messages: str | None = option(o.name, "F", "a conversation to go on with, as /save writes it")
+    messages: str | None = option(parsers.name, "F", "a conversation to go on with, as /save writes it")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions(Options):
     """Batch"""
 
-    output: str | None = option(o.name, "F.jsonl", "the results file; the same command again resumes it")
+    output: str | None = option(parsers.name, "F.jsonl", "the results file; the same command again resumes it")
     shard: str | None = option(shard, "I/N", "do every Nth part of the input, from I; a SLURM array sets it")
 
 
@@ -71,14 +75,18 @@ class BatchOptions(Options):
 class VerifyOptions(Options):
     """Verify"""
 
-    layers: int | None = option(o.count, "N", "language layers to compare (2, or enough to have one of each kind)")
+    layers: int | None = option(
+        parsers.count, "N", "language layers to compare (2, or enough to have one of each kind)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class GeneralOptions(Options):
     """General"""
 
-    gpus: int | None = option(o.count, "N", "ranks for the tpinfer script to start, or for plan to plan (all GPUs)")
+    gpus: int | None = option(
+        parsers.count, "N", "ranks for the tpinfer script to start, or for plan to plan (all GPUs)"
+    )
     json: bool = switch("print a JSON object in place of text")
     verbose: bool = switch("show library warnings and tracebacks")
 
@@ -93,7 +101,7 @@ class Command:
         return {field.name: field for group in self.groups for field in dataclasses.fields(group)}
 
 
-_SHARED = (ModelOptions, Sampling, MediaOptions, EngineOptions, GeneralOptions)
+_SHARED = (ModelOptions, MediaOptions, Sampling, StructuredOutput, TemplateOptions, EngineOptions, GeneralOptions)
 COMMANDS = {
     "run": Command("[MEDIA ...]", "answer one question", (PromptOptions, ConversationOptions, *_SHARED)),
     "chat": Command("chat [MEDIA ...]", "hold a conversation", (PromptOptions, ChatOptions, *_SHARED)),
@@ -137,6 +145,7 @@ def parse(argv: list[str]) -> Arguments:
     arguments: Arguments = fire.Fire(collect, quoted, serialize=lambda _: None)
     for group in command.groups:
         group.pick(arguments.values)
+    RequestOptions.pick(arguments.values)  # for options of different groups that exclude each other
     return arguments
 
 
@@ -146,6 +155,8 @@ def _quote(words: list[str], command: Command) -> list[str] | None:
     Returns None if help is asked for.
     """
     fields, quoted, rest = command.fields(), list[str](), iter(words)
+    aliases = {field.metadata["alias"]: name for name, field in fields.items()}
+    repeated: dict[str, list[str]] = {}
     for word in rest:
         if word in ("-h", "--help"):
             return None
@@ -156,15 +167,19 @@ def _quote(words: list[str], command: Command) -> list[str] | None:
         else:
             typed, has_value, value = word.partition("=")
             name = typed.removeprefix("--").replace("-", "_")
+            name = aliases.get(name, name)
             if name not in fields:
-                raise InputError(f"Unknown flag {typed}.{o.suggestion(typed, list(map(flag, fields)))} See --help.")
+                raise InputError(f"Unknown flag {typed}.{suggestion(typed, map(flag, fields))} See --help.")
             if not has_value:
                 following = next(rest, None) if fields[name].metadata["metavar"] else "true"
                 if following is None or following in map(flag, fields):
                     raise InputError(f"{typed} needs a value.")
                 value = following
-            quoted.append(f"--{name}={value!r}")
-    return quoted
+            if fields[name].metadata["repeatable"]:
+                repeated.setdefault(name, []).append(value)
+            else:
+                quoted.append(f"--{name}={value!r}")
+    return [*quoted, *(f"--{name}={values!r}" for name, values in repeated.items())]
 
 
 def help_text(name: str) -> str:

@@ -20,7 +20,7 @@ from tpinfer.engine.client import Client
 from tpinfer.engine.generation import StepOutput
 from tpinfer.engine.setup import Setup, set_up
 from tpinfer.errors import EXIT_ROWS_FAILED, InputError
-from tpinfer.options import ConcurrencyOptions, EngineOptions, MediaOptions, ModelOptions, Sampling
+from tpinfer.options import ConcurrencyOptions, EngineOptions, ModelOptions, RequestOptions
 
 #: With a slower disk than this allows for, the engine waits.
 MOST_UNWRITTEN = 64
@@ -38,9 +38,7 @@ class _Job:
         if not options.output:
             raise InputError("batch needs --output, the file for its results.")
         index, count = which_shard(options.shard)
-        defaults = Defaults(
-            inputs.prompt_text(prompts), prompts.system, Sampling.pick(values), MediaOptions.pick(values)
-        )
+        defaults = Defaults(inputs.prompt_text(prompts), prompts.system, RequestOptions.pick(values))
         self.rows: list[Row] = read_rows(arguments.inputs, defaults)[index::count]
         self.results = ResultsFile(shard_path(options.output, index, count))
         self.tally = Counter(rows=len(self.rows), answered=0, failed=0, skipped=0, cut_off=0, tokens=0)
@@ -65,8 +63,7 @@ class _Job:
             write.result()
 
     def _record(self, client: Client, output: StepOutput, progress: log.Progress) -> None:
-        _, index = output.request_id
-        row = self.rows[index]
+        row = self.rows[output.request_id.number]
         if output.error:
             self.results.append(row, {"error": str(output.error)})
             self.tally["failed"] += 1
@@ -74,7 +71,9 @@ class _Job:
         else:
             result = client.detokenizer.result(output)
             self.results.append(row, result.to_dict())
-            self.tally.update(answered=1, cut_off=int(result.finish_reason == "length"), tokens=len(result.token_ids))
+            self.tally["answered"] += 1
+            for answer in result.answers:
+                self.tally.update(cut_off=int(answer.finish_reason == "length"), tokens=len(answer.token_ids))
         progress.advance()
 
     def summarise(self, seconds: float, out: TextIO | None) -> None:

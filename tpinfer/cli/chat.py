@@ -20,9 +20,9 @@ from tpinfer.engine.requests import Request, RequestBuilder
 from tpinfer.engine.results import Delta
 from tpinfer.engine.setup import Setup, set_up
 from tpinfer.errors import EXIT_ROWS_FAILED, Stopped, TpinferError, reading
-from tpinfer.families.compose import Library
 from tpinfer.families.messages import Turn, media_parts, with_system
-from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling
+from tpinfer.families.visuals import Library
+from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
 
 
 class _Host:
@@ -30,17 +30,19 @@ class _Host:
 
     def __init__(self, arguments: Arguments, out: TextIO) -> None:
         values = arguments.values
-        prompts, media, path = PromptOptions.pick(values), MediaOptions.pick(values), ChatOptions.pick(values).messages
-        self.out, self.as_json, self.sampling = out, GeneralOptions.pick(values).json, Sampling.pick(values)
+        prompts, path = PromptOptions.pick(values), ChatOptions.pick(values).messages
+        self.out, self.as_json = out, GeneralOptions.pick(values).json
         self.library = Library(ModelOptions.pick(values).timeout)
-        turns = with_system(inputs.read_messages(path, media) if path else [], prompts.system)
-        self.conversation = Conversation(turns, media, self.library)
+        empty = inputs.Question(with_system([], prompts.system), RequestOptions.pick(values))
+        opening = inputs.read_messages(path, values) if path else empty
+        turns, self.options, self.max_num_seqs = opening.turns, opening.options, opening.max_num_seqs
+        self.conversation = Conversation(turns, self.options, self.library)
         self.conversation.attach(arguments.inputs)
         #: The turns that are being answered, or that the command line has already asked.
         self.asked: list[Turn] | None = None
         if text := inputs.prompt_text(prompts):
             self.asked = self.conversation.with_question(text)
-        elif turns and turns[-1].role in ("user", "tool"):
+        elif turns and (turns[-1].role in ("user", "tool") or self.options.continue_final_message):
             self.asked = turns
         self.input, self.printer = Pipe(), Printer(out, self.as_json)
         self.has_failed = False
@@ -49,7 +51,7 @@ class _Host:
         """Of what is known before the weights load."""
         conversation = self.conversation
         turns = self.asked or [*conversation.turns, Turn("user", (*conversation.attachments, "?"), {})]
-        RequestBuilder(setup).build(turns, self.sampling, self.library)
+        RequestBuilder(setup).build(turns, self.options, self.library)
 
     def open_input(self) -> None:
         self.input = open_input()
@@ -65,7 +67,7 @@ class _Host:
                 if self.asked is None:
                     return None
                 with reading("The conversation"):
-                    request = builder.build(self.asked, self.sampling, self.library)
+                    request = builder.build(self.asked, self.options, self.library)
                 return replace(request, show_progress=self.input.is_interactive)
             except TpinferError as error:
                 self.report(error)
@@ -79,8 +81,8 @@ class _Host:
     def show(self, delta: Delta) -> None:
         self.printer.show(delta)
         if (result := delta.result) and self.asked:
-            self.conversation.record(self.asked, result.text)
-            self.asked = None
+            self.conversation.record(self.asked, result.text, result.tool_calls, self.options.continue_final_message)
+            self._end_turn()
             if result.token_ids:
                 log.detail(speed_text(result))
 
@@ -90,13 +92,19 @@ class _Host:
         log.note(f"error: {error}{' The question and its files are left out.' if lost_media else ''}")
         if self.as_json:
             print(json.dumps({"error": str(error)}, ensure_ascii=False), file=self.out, flush=True)
-        self.asked, self.has_failed = None, True
+        self.has_failed = True
+        self._end_turn()
+
+    def _end_turn(self) -> None:
+        self.asked = None
+        self.options = replace(self.options, continue_final_message=False)  # later turns end with the user's message
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
     values, world = arguments.values, join_ranks(arguments)
     host = world.together(lambda: _Host(arguments, out) if world.rank == 0 else None)
-    setup = set_up(ModelOptions.pick(values), EngineOptions.pick(values))
+    max_num_seqs = world.broadcast_object(host.max_num_seqs if host else 0)
+    setup = set_up(ModelOptions.pick(values), EngineOptions.pick(values), max_num_seqs)
     setup.prepare_for_engine()
     world.together(lambda: host.require_fit(setup) if host else None)
     with closing(Client(setup)) as client:

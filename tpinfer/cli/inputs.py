@@ -1,8 +1,8 @@
 """From the command line's words and files to a conversation, and the contact sheet of it."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from PIL.Image import Image
 from torchvision.transforms.v2.functional import to_pil_image
@@ -11,11 +11,11 @@ from tpinfer import log
 from tpinfer.cli.arguments import Arguments, ConversationOptions, PromptOptions
 from tpinfer.errors import InputError
 from tpinfer.families.base import Family
-from tpinfer.families.messages import Turn, parse_messages, relative_to, single_turn, with_system
+from tpinfer.families.messages import Turn, name_unused, parse_messages, relative_to, single_turn, with_system
 from tpinfer.families.prompt import Prompt
 from tpinfer.media.sheet import save_sheet
-from tpinfer.media.text import read_text
-from tpinfer.options import MediaOptions
+from tpinfer.options import ConcurrencyOptions, RequestOptions
+from tpinfer.text import read_json, read_text
 
 
 def prompt_text(options: PromptOptions) -> str | None:
@@ -27,26 +27,39 @@ def prompt_text(options: PromptOptions) -> str | None:
     return text
 
 
-def conversation(arguments: Arguments) -> list[Turn]:
-    options, media = PromptOptions.pick(arguments.values), MediaOptions.pick(arguments.values)
-    path = ConversationOptions.pick(arguments.values).messages
+class Question(NamedTuple):
+    turns: list[Turn]
+    options: RequestOptions
+
+    @property
+    def max_num_seqs(self) -> int:
+        """Its samples are drawn together."""
+        return min(self.options.n or 1, ConcurrencyOptions().max_num_seqs)
+
+
+def question(arguments: Arguments) -> Question:
+    prompts, path = PromptOptions.pick(arguments.values), ConversationOptions.pick(arguments.values).messages
     if path is None:
-        return single_turn(arguments.inputs, prompt_text(options), options.system, media)
-    if arguments.inputs or options.prompt is not None or options.prompt_file:
+        options = RequestOptions.pick(arguments.values)
+        return Question(single_turn(arguments.inputs, prompt_text(prompts), prompts.system, options), options)
+    if arguments.inputs or prompts.prompt is not None or prompts.prompt_file:
         raise InputError("--messages is the whole conversation, so it goes without MEDIA, --prompt and --prompt-file.")
-    return with_system(read_messages(path, media), options.system)
+    return read_messages(path, arguments.values)
 
 
-def read_messages(path: str, media: MediaOptions) -> list[Turn]:
-    text = read_text(path)
+def read_messages(path: str, flags: Mapping[str, Any]) -> Question:
+    """A list of messages, or an object with `messages`, `system` and a request's options, over which flags win."""
+    content, folder = read_json(path), Path(path).parent
+    record = content if isinstance(content, dict) else {"messages": content}
+    record = {"max_tokens" if key == "max_completion_tokens" else key: value for key, value in record.items()}
     try:
-        content = json.loads(text, strict=False)
-        turns = parse_messages(content.get("messages") if isinstance(content, dict) else content, media)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        options = RequestOptions().updated_from_file(record, folder).updated(flags)
+        system = PromptOptions(system=record.get("system")).updated(flags).system
+        turns = with_system(parse_messages(record.get("messages"), options), system)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return relative_to(Path(path).parent, turns)
+    name_unused(record, ("messages", "system", *RequestOptions.names()), path)
+    return Question(relative_to(folder, turns), options)
 
 
 def save_frames(arguments: Arguments, family: Family, prompt: Prompt | int) -> None:
@@ -64,5 +77,8 @@ def save_frames(arguments: Arguments, family: Family, prompt: Prompt | int) -> N
             yield from zip(labels, map(to_pil_image, family.encoder.frames(visual, visual.samples)))
 
     count = sum(len(visual.samples) or 1 for visual in prompt.visuals)
-    save_sheet(path, frames(), count)
+    visual = next((visual for visual in prompt.visuals if visual.samples), prompt.visuals[0])
+    middle = visual.samples[len(visual.samples) // 2 :][:1]
+    as_shown = to_pil_image(next(family.encoder.frames(visual, middle))).resize(visual.shown_size)
+    save_sheet(path, frames(), count, (f"As shown, {as_shown.width}x{as_shown.height}", as_shown))
     log.note(f"Wrote {log.plural(count, 'frame')} to {path}")

@@ -11,18 +11,19 @@ from tpinfer.distributed import machine
 from tpinfer.errors import DoesNotFit, InputError
 from tpinfer.families import open_family
 from tpinfer.families.base import Family
-from tpinfer.families.compose import Library, compose, describe, remark_on_sampling
 from tpinfer.families.messages import Turn, media_parts
-from tpinfer.families.prompt import Prompt
+from tpinfer.families.visuals import Library, describe
 from tpinfer.log import GIB
 from tpinfer.model import hub
 from tpinfer.model.prepare import check_runnable
-from tpinfer.options import EngineOptions, ModelOptions, Sampling
+from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
 from tpinfer.place import current_place
-from tpinfer.planner.advice import Case, advise
+from tpinfer.planner.advice import advise
+from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.memory import Plan
+from tpinfer.planner.prompting import Remarks, with_conversation
 from tpinfer.planner.target import Target, capped, card_limit, host_limit, host_target
 
 #: Planned when there is neither a prompt nor --max-model-len.
@@ -37,11 +38,9 @@ def main(arguments: Arguments, out: TextIO) -> int:
         return 0
     values = arguments.values
     model_options, options, general = ModelOptions.pick(values), EngineOptions.pick(values), GeneralOptions.pick(values)
-    turns = (
-        inputs.conversation(arguments)
-        if arguments.inputs or values.keys() & {"prompt", "prompt_file", "messages"}
-        else []
-    )
+    is_asked = arguments.inputs or values.keys() & {"prompt", "prompt_file", "messages"}
+    question = inputs.question(arguments) if is_asked else inputs.Question([], RequestOptions.pick(values))
+    turns = question.turns
     library = Library(model_options.timeout)
     for part in media_parts(turns):
         library(part)
@@ -61,9 +60,8 @@ def main(arguments: Arguments, out: TextIO) -> int:
         target = replace(target, resident=machine.settled_bytes() + absent)
     if not turns and not options.max_model_len:
         options = replace(options, max_model_len=min(DEFAULT_CONTEXT, context_limit(family, options)[0]))
-    prompt = _prompt(family, turns, library)
-    inputs.save_frames(arguments, family, prompt)
-    case = Case(family, target, options, Sampling.pick(values), prompt, turns)
+    case = _with_turns(Case(family, target, options, question.options, 0, (), question.max_num_seqs), turns, library)
+    inputs.save_frames(arguments, family, case.prompt)
     plan, advice = case.plan(), advise(case)
     print(_as_json(family, plan, advice) if general.json else _as_table(family, plan, advice), file=out, flush=True)
     return 0 if plan.fits else DoesNotFit.exit_code
@@ -83,16 +81,16 @@ def _target(model_options: ModelOptions, options: EngineOptions, ranks: int | No
     return host_target((host_limit(ranks, 1, options),) * ranks, 0, options)
 
 
-def _prompt(family: Family, turns: list[Turn], library: Library) -> Prompt | int:
+def _with_turns(case: Case, turns: list[Turn], library: Library) -> Case:
     if not turns:
-        return 0
-    if not family.prompter.has_tokenizer and not media_parts(turns):
-        log.note(f"{family.name} has no tokenizer, so the prompt is estimated at a token for every three bytes.")
-        return 32 + sum(len(str(part).encode()) for turn in turns for part in turn.parts) // 3
-    prompt = compose(family.prompter, turns, describe(family.prompter, turns, library))
-    for visual in prompt.visuals:
-        remark_on_sampling(family.prompter, visual)
-    return prompt
+        return case
+    prompter = case.family.prompter
+    if not prompter.has_tokenizer and not media_parts(turns):
+        log.note(f"{prompter.name} has no tokenizer, so the prompt is estimated at a token for every three bytes.")
+        return replace(case, prompt=32 + sum(len(str(part).encode()) for turn in turns for part in turn.parts) // 3)
+    case = with_conversation(case, turns, describe(prompter, turns, library))
+    Remarks().say(case)
+    return case
 
 
 def _as_json(family: Family, plan: Plan, advice: list[str]) -> str:

@@ -5,7 +5,7 @@ import sys
 from typing import TextIO
 
 from tpinfer import log
-from tpinfer.engine.results import Delta, Result
+from tpinfer.engine.results import Answer, Delta, Result
 
 
 class Printer:
@@ -13,25 +13,48 @@ class Printer:
         self.out, self.as_json, self.in_reasoning = out, as_json, False
 
     def show(self, delta: Delta) -> None:
-        if delta.reasoning and not self.as_json:
+        """Of several samples the first is streamed, and the others follow it."""
+        if not self.as_json and delta.sample == 0:
+            self._stream(delta.reasoning, delta.text)
+        if not (result := delta.result):
+            return
+        if self.as_json:
+            print(json.dumps(result.to_dict(), ensure_ascii=False), file=self.out, flush=True)
+        for number, answer in enumerate(result.answers, 1):
+            if not self.as_json:
+                self._end(number, answer)
+            if answer.finish_reason == "length":
+                _note_cut_off(answer)
+
+    def _stream(self, reasoning: str, text: str) -> None:
+        if reasoning:
             if not self.in_reasoning:
                 log.note("Reasoning:")
             self.in_reasoning = True
-            print(delta.reasoning, end="", file=sys.stderr, flush=True)
-        if self.in_reasoning and (delta.text or delta.result):
-            self.in_reasoning = False
+            print(reasoning, end="", file=sys.stderr, flush=True)
+        if text:
+            self._end_reasoning()
+            print(text, end="", file=self.out, flush=True)
+
+    def _end_reasoning(self) -> None:
+        if self.in_reasoning:
             print("\n", file=sys.stderr, flush=True)
-        if not self.as_json:
-            print(delta.text, end="\n" if delta.result else "", file=self.out, flush=True)
-        elif delta.result:
-            print(json.dumps(delta.result.to_dict(), ensure_ascii=False), file=self.out, flush=True)
-        if delta.result and delta.result.finish_reason == "length":
-            _note_cut_off(delta.result)
+        self.in_reasoning = False
+
+    def _end(self, number: int, answer: Answer) -> None:
+        if number > 1:
+            log.note(f"Sample {number}:")
+            self._stream(answer.reasoning or "", answer.text)
+        self._end_reasoning()
+        if answer.text or not answer.tool_calls:
+            print(file=self.out, flush=True)
+        for call in answer.tool_calls or ():
+            print(json.dumps(call, ensure_ascii=False), file=self.out, flush=True)
 
 
-def _note_cut_off(result: Result) -> None:
-    what = "reasoning was cut off, before any answer," if result.reasoning and not result.text else "answer was cut off"
-    count = log.plural(len(result.token_ids), "token")
+def _note_cut_off(answer: Answer) -> None:
+    what = "reasoning was cut off, before any answer," if answer.reasoning and not answer.text else "answer was cut off"
+    count = log.plural(len(answer.token_ids), "token")
     log.note(f"The {what} at {count}. Raise --max-tokens for more, if the context has room.")
 
 

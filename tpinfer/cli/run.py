@@ -15,28 +15,31 @@ from tpinfer.engine.requests import Request, RequestBuilder, require_visible
 from tpinfer.engine.results import Result
 from tpinfer.engine.setup import set_up
 from tpinfer.errors import Stopped
-from tpinfer.families.compose import Library
-from tpinfer.families.messages import Turn, media_parts
-from tpinfer.options import EngineOptions, ModelOptions, Sampling
+from tpinfer.families.messages import media_parts
+from tpinfer.families.visuals import Library
+from tpinfer.options import EngineOptions, ModelOptions
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
     values, world = arguments.values, join_ranks(arguments)
-    model_options, turns = ModelOptions.pick(values), list[Turn]()
+    model_options = ModelOptions.pick(values)
     library = Library(model_options.timeout)
 
-    def read_input() -> None:  # first, so that a mistyped file name does not wait for the hub
-        turns.extend(inputs.conversation(arguments))
-        for part in media_parts(turns):
+    def read_input() -> inputs.Question:  # first, so that a mistyped file name does not wait for the hub
+        question = inputs.question(arguments)
+        for part in media_parts(question.turns):
             library(part)
+        return question
 
     def make_request() -> Request:  # before the weights, so that a job which does not fit is refused at once
-        request = RequestBuilder(setup).build(turns, Sampling.pick(values), library)
+        assert question
+        request = RequestBuilder(setup).build(question.turns, question.options, library)
         inputs.save_frames(arguments, setup.family, request.prompt)
         return replace(request, show_progress=True)
 
-    world.on_first(read_input)
-    setup = set_up(model_options, EngineOptions.pick(values))
+    question = world.together(lambda: None if world.rank else read_input())
+    max_num_seqs = world.broadcast_object(question.max_num_seqs if question else 0)
+    setup = set_up(model_options, EngineOptions.pick(values), max_num_seqs)
     setup.prepare_for_engine()
     request = world.on_first(make_request)
     world.together(lambda: require_visible(request))

@@ -17,10 +17,11 @@ from tpinfer.engine.requests import RequestBuilder
 from tpinfer.engine.setup import set_up
 from tpinfer.errors import EXIT_DISAGREES
 from tpinfer.families.base import Family
-from tpinfer.families.compose import Library
 from tpinfer.families.messages import single_turn
-from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling
+from tpinfer.families.visuals import Library
+from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, RequestOptions
 from tpinfer.place import current_place
+from tpinfer.planner.prompting import HINT, Remarks
 from tpinfer.verify import machine_checks
 from tpinfer.verify.check import ALL_REDUCE, Checker, enough_layers
 from tpinfer.verify.compare import Stage
@@ -109,9 +110,9 @@ def _check_model(arguments: Arguments, stages: list[Stage], report: _Report) -> 
     report.fields |= {"model": whole.family.name, "dtype": short.blueprint.dtype_name, "layers": layers}
     turns = single_turn(arguments.inputs or _drawn_picture(short.family), QUESTION, None, MEDIA.updated(values))
     library = Library(short.model_options.timeout)
-    request = whole.world.on_first(
-        lambda: RequestBuilder(short).build(turns, Sampling(max_tokens=TIMED_TOKENS), library)
-    )
+    remarks = Remarks(passed_over={"max_pixels", HINT})  # the small size is this command's own choice
+    options = RequestOptions(max_tokens=TIMED_TOKENS, temperature=0)
+    request = whole.world.on_first(lambda: RequestBuilder(short).build(turns, options, library, remarks))
     checker = Checker(whole, layers, request)
     stages = stages + checker.run(short, timed=True)
 

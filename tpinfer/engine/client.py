@@ -21,6 +21,7 @@ from tpinfer.engine.loading import choose_kernels, load_weights
 from tpinfer.engine.requests import Request, RequestBuilder
 from tpinfer.engine.results import Delta, Detokenizer
 from tpinfer.engine.runner import Runner
+from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import Stopped, TpinferError, explained, reading
 from tpinfer.planner.job import context_limit, max_num_batched_tokens
@@ -55,7 +56,7 @@ class Client:
             runner.warm_up(min(step_tokens, context_limit(setup.family, setup.options)[0]))
             setup.limit_to_free_memory(self._core.weight_bytes + runner.cache.bytes)
         self.requests = RequestBuilder(setup)
-        self.detokenizer = Detokenizer(setup.family.prompter.tokenizer, time.perf_counter() - setup.started)
+        self.detokenizer = Detokenizer(setup.family.prompter, time.perf_counter() - setup.started)
         self.interrupts = Interrupts(self.world)
         self.calls: dict[int, Call] = {}
         self.call_numbers = itertools.count()
@@ -122,7 +123,7 @@ class Client:
 
     def _abort(self, call: Call) -> None:
         for index in sorted(call.unfinished) if self._core else ():
-            self.core.abort((call.number, index))
+            self.core.abort(RequestId(call.number, index))
 
     def _prepare(self, call: Call, count: int, build: Callable[[int], Request], vacancies: threading.Semaphore) -> None:
         for index in range(count):
@@ -141,9 +142,9 @@ class Client:
                 return
             call.unfinished.add(index)
             if isinstance(request, Request):
-                self._core.add((call.number, index), request)
+                self._core.add(RequestId(call.number, index), request)
             else:
-                self._core.reject((call.number, index), request)
+                self._core.reject(RequestId(call.number, index), request)
 
     def _outputs(self, call: Call, count: int) -> Generator[StepOutput]:
         """Until `count` requests have ended. What the last step finished is given before its signal is raised."""
@@ -188,11 +189,10 @@ class Client:
 
     def _deliver(self, outputs: list[StepOutput]) -> None:
         for output in outputs:
-            number, index = output.request_id
-            if (call := self.calls.get(number)) is None:
+            if (call := self.calls.get(output.request_id.call)) is None:
                 continue
             if output.is_last:
-                call.unfinished.discard(index)
+                call.unfinished.discard(output.request_id.number)
             if output.is_last or call.wants_tokens:
                 call.mailbox.append(output)
 

@@ -3,19 +3,20 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tpinfer.distributed import machine
 from tpinfer.engine.batches import Batch, DecodeBatch, PrefillBatch
 from tpinfer.engine.cache_manager import CacheManager
-from tpinfer.engine.generation import Generation, StepOutput
+from tpinfer.engine.generation import Completion, Generation, SampledToken, StepOutput
 from tpinfer.engine.inbox import Abort, Add, Command, Inbox, Reject, Transferred
 from tpinfer.engine.requests import Request
 from tpinfer.engine.runner import Runner
+from tpinfer.engine.sampling.sampler import sample
 from tpinfer.engine.scheduler import Scheduler
 from tpinfer.engine.sequence import RequestId
+from tpinfer.engine.vision import DamagedFrames
 from tpinfer.errors import Stopped, TpinferError, explained
 from tpinfer.model.load import weight_bytes
 
@@ -29,10 +30,10 @@ class Core:
         self.inbox = Inbox(self.world)
         self.outbox: list[StepOutput] = []
         self.generations: dict[RequestId, Generation] = {}
+        #: By unfinished request, a place for each of its samples.
+        self.completions: dict[RequestId, list[Completion | None]] = {}
         self.weight_bytes = weight_bytes(runner.model)
-        # Qwen3.5's config names the end of a document, and only its tokenizer names the end of a turn.
-        configured = np.ravel([runner.model.generation_config.eos_token_id]).tolist()
-        self.end_tokens = {*configured, runner.family.prompter.tokenizer.eos_token_id}
+        self.damaged_frames = DamagedFrames()
 
     def add(self, request_id: RequestId, request: Request) -> None:
         self.inbox.put(Add(request_id, request))
@@ -69,10 +70,11 @@ class Core:
 
     def fail_all(self, error: BaseException) -> None:
         """After a step broke off at an unknown point, when nothing in the cache can be trusted."""
-        for request_id, generation in self.generations.items():
+        for generation in self.generations.values():
             generation.close()
-            self.outbox.append(StepOutput(request_id, error=explained(error)))
+        self.outbox += [StepOutput(request_id, error=explained(error)) for request_id in self.completions]
         self.generations.clear()
+        self.completions.clear()
         self.scheduler = _new_scheduler(self.runner, self.scheduler.max_num_batched_tokens)
 
     def close(self) -> None:
@@ -85,17 +87,32 @@ class Core:
     def _apply(self, command: Command) -> None:
         request_id = command.request_id
         if isinstance(command, Add):
-            generation = self.generations[request_id] = Generation(request_id, command.request, self.runner)
+            self._start(request_id, command.request)
             if not self.inbox.start_transfer(command):
-                self.scheduler.add(generation.sequence)
+                self._enqueue(request_id)
         elif isinstance(command, Reject):
             self._fail(request_id, command.error)
-        elif request_id not in self.generations:
-            pass  # it has ended since
         elif isinstance(command, Abort):
-            self._finish(StepOutput(request_id), "abort")
+            for sample_id in self._unfinished_samples(request_id):
+                self._finish(sample_id, None, "abort")
         elif isinstance(command, Transferred):
-            self.scheduler.add(self.generations[request_id].sequence)
+            self._enqueue(request_id)
+
+    def _start(self, request_id: RequestId, request: Request) -> None:
+        """Each sample is a sequence of its own. The later ones find the first one's prompt in the cache."""
+        count = request.sampling.n or 1
+        self.completions[request_id] = [None] * count
+        for number in range(count):
+            sample_id = request_id._replace(sample=number)
+            self.generations[sample_id] = Generation(sample_id, request, self.runner)
+
+    def _enqueue(self, request_id: RequestId) -> None:
+        for sample_id in self._unfinished_samples(request_id):
+            self.scheduler.add(self.generations[sample_id].sequence)
+
+    def _unfinished_samples(self, request_id: RequestId) -> list[RequestId]:
+        places = enumerate(self.completions.get(request_id, ()))
+        return [request_id._replace(sample=number) for number, completion in places if completion is None]
 
     def _prefetch_media(self) -> None:
         """For the next sequence in line, unless it is likely to find its first picture or video in the cache."""
@@ -150,46 +167,61 @@ class Core:
         use_graphs = all(self.generations[own.request_id].request.graphs for own in self.scheduler.running)
         return self.runner.decode(batch, use_graphs)
 
-    def _sample(self, batch: Batch, logits: Tensor) -> tuple[list[tuple[float, float]], int]:
+    def _sample(self, batch: Batch, logits: Tensor) -> tuple[list[SampledToken | None], int]:
         """Rank 0 draws. One sum then tells every rank the tokens, whether commands wait, and any rank's signal."""
-        world, request_ids = self.world, batch.sampled_ids
-        head = [0.0] * (world.size + 1)  # float32 holds any token id exactly
+        world, generations = self.world, [self.generations[request_id] for request_id in batch.sampled_ids]
+        top_counts = [generation.request.sampling.top_logprobs or 0 for generation in generations]
+        num_top = max(top_counts, default=0)
+        width = 2 + 2 * num_top
+        if world.rank == 0 and generations:
+            drawn = _draw(generations, logits, num_top).flatten()  # float32 holds any token id exactly
+        else:
+            drawn = torch.zeros(len(generations) * width, device=world.device)
+        head = [0.0] * (world.size + 1)
         head[world.rank], head[-1] = world.stop_signal, len(self.inbox)
-        step_output = torch.tensor(head + [0.0] * 2 * len(request_ids), device=world.device)
-        if world.rank == 0 and request_ids:
-            draws = [self.generations[request_id].draw(row) for request_id, row in zip(request_ids, logits)]
-            step_output[len(head) :] = torch.cat(draws)
+        step_output = torch.cat((torch.tensor(head).to(world.device, non_blocking=True), drawn))
         values = world.wait(world.tp.all_reduce(step_output).tolist)
         *signals, num_commands = values[: len(head)]
         self.inbox.announced = num_commands > 0
-        sampled = values[len(head) :]
-        return list(zip(sampled[::2], sampled[1::2])), int(max(signals))
+        rows = [values[start : start + width] for start in range(len(head), len(values), width)]
+        return list(map(_sampled_token, rows, top_counts)), int(max(signals))
 
-    def _emit(self, batch: Batch, sampled_tokens: list[tuple[float, float]]) -> None:
-        for request_id, (token, logprob) in zip(batch.sampled_ids, sampled_tokens):
-            if not math.isfinite(token + logprob):
-                self._fail(request_id, _non_finite(self.safer_dtypes))
-                continue
-            generation = self.generations[request_id]
-            generation.append(int(token), logprob)
-            output = StepOutput(request_id, generation.request, int(token), logprob)
-            sampling = generation.request.sampling
-            if output.token_id in self.end_tokens and not sampling.ignore_eos:
-                self._finish(output, "stop")
-            elif len(generation.logprobs) == sampling.max_tokens:
-                self._finish(output, "length")
+    def _emit(self, batch: Batch, sampled_tokens: list[SampledToken | None]) -> None:
+        for sample_id, token in zip(batch.sampled_ids, sampled_tokens):
+            if (generation := self.generations.get(sample_id)) is None:
+                pass  # another sample of its request has failed
+            elif token is None or not math.isfinite(token.logprob):
+                self._fail(sample_id, self._why_no_token(generation, has_finite_logits=token is None))
+            elif finish_reason := generation.append(token):
+                self._finish(sample_id, token, finish_reason)
             else:
-                self.outbox.append(output)
+                self.outbox.append(StepOutput(sample_id, generation.request, token))
 
-    def _finish(self, output: StepOutput, finish_reason: str) -> None:
-        generation = self.generations[output.request_id]
-        self._retire(output.request_id, save_state=True)
+    def _why_no_token(self, generation: Generation, has_finite_logits: bool) -> TpinferError:
+        if error := self.world.broadcast_object(None if self.world.rank else generation.sampler.error):
+            return error
+        if has_finite_logits:
+            return TpinferError("No token is left to draw, after the logits processors and the answer's form.")
+        return _non_finite(self.safer_dtypes)
+
+    def _finish(self, sample_id: RequestId, token: SampledToken | None, finish_reason: str) -> None:
+        generation, request_id = self.generations[sample_id], sample_id._replace(sample=0)
+        self._retire(sample_id, save_state=True)
+        visuals = generation.request.prompt.visuals
         memory = {"weight_bytes": self.weight_bytes, "peak_bytes": machine.peak_bytes(self.world.device)}
-        completion = generation.completion(finish_reason, self.world.all_gather_object(memory))
-        self.outbox.append(replace(output, request=generation.request, completion=completion))
+        ranks, damage = zip(*self.world.all_gather_object((memory, [visual.media.damaged for visual in visuals])))
+        completions = self.completions[request_id]
+        counts = self.damaged_frames.counts(visuals, damage)
+        completions[sample_id.sample] = generation.completion(finish_reason, list(ranks), counts)
+        every = tuple(filter(None, self.completions.pop(request_id))) if all(completions) else ()
+        self.outbox.append(StepOutput(sample_id, generation.request, token, ends_sample=True, completions=every))
 
-    def _fail(self, request_id: RequestId, error: TpinferError) -> None:
-        self._retire(request_id, save_state=False)
+    def _fail(self, sample_id: RequestId, error: TpinferError) -> None:
+        """The whole request, with any other samples."""
+        request_id = sample_id._replace(sample=0)
+        for other in self._unfinished_samples(request_id):
+            self._retire(other, save_state=False)
+        self.completions.pop(request_id, None)
         error.shared = True
         self.outbox.append(StepOutput(request_id, error=error))
 
@@ -198,6 +230,26 @@ class Core:
             self.scheduler.remove(request_id, save_state)
         if generation := self.generations.pop(request_id, None):
             generation.close()
+
+
+@torch.inference_mode()
+def _draw(generations: list[Generation], logits: Tensor, num_top: int) -> Tensor:
+    drawn = sample(logits, [generation.sampler for generation in generations], num_top)
+    for row, generation in enumerate(generations):
+        if generation.request.forced_token_ids:
+            drawn[row, :2] = generation.force(logits[row])
+    return drawn
+
+
+def _sampled_token(row: list[float], num_top: int) -> SampledToken | None:
+    """From a row as `sample` gives it. None if the logits were finite, and yet no token could be drawn."""
+    token_id, logprob, *top = row
+    if not math.isfinite(logprob):
+        return SampledToken(0, logprob)
+    if math.isnan(token_id):
+        return None
+    top_ids, top_logprobs = top[: len(top) // 2], top[len(top) // 2 :]
+    return SampledToken(int(token_id), logprob, tuple(zip(map(int, top_ids[:num_top]), top_logprobs)))
 
 
 def _new_scheduler(runner: Runner, max_num_batched_tokens: int) -> Scheduler:

@@ -1,5 +1,6 @@
 """The two ways in from Python: a sharded Transformers model, and the engine."""
 
+import functools
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,10 +17,11 @@ from tpinfer.engine.results import Delta, Result
 from tpinfer.engine.runner import Runner
 from tpinfer.engine.setup import set_up
 from tpinfer.errors import InputError, TpinferError, reading
-from tpinfer.families.compose import Library
 from tpinfer.families.messages import parse_messages
+from tpinfer.families.visuals import Library
 from tpinfer.model.prepare import prepare_model
-from tpinfer.options import ConcurrencyOptions, EngineOptions, MediaOptions, ModelOptions, Sampling, refuse_unknown
+from tpinfer.options import CallOptions, ConcurrencyOptions, EngineOptions, ModelOptions, refuse_unknown
+from tpinfer.planner.prompting import Remarks
 
 #: Files and URLs that `generate_many` keeps open, for later conversations on the same ones.
 KEPT_MEDIA = 32
@@ -67,7 +69,7 @@ class Engine:
         return self._client.core.runner
 
     def generate(self, messages: Any, **options: Any) -> Result:
-        """`messages` is text, or a qwen-vl-utils or OpenAI conversation. `options` are the sampling and media flags."""
+        """`messages` is text, or a qwen-vl-utils or OpenAI conversation. `options` are a request's flags."""
         *_, last = self.stream(messages, **options)
         assert last.result
         return last.result
@@ -85,16 +87,17 @@ class Engine:
 
         The first that fails ends the call. With `return_exceptions`, its error takes its place and the rest go on.
         """
-        library = Library(self._timeout, limit=KEPT_MEDIA)
+        library, remarks = Library(self._timeout, limit=KEPT_MEDIA), Remarks(one_of_many=True)
+        parsed = functools.cache(lambda: _parse_options(options))
         items: list[Any] = []
 
         def list_items() -> int:
-            _parse_options(options)
+            parsed()
             items.extend(_as_list(conversations))
             return len(items)
 
         def build(index: int) -> Request:
-            return self._build(items[index], options, library, one_of_many=True)
+            return self._build(items[index], parsed(), library, remarks)
 
         with self._call(conversations, options):
             count = self._world.on_first(list_items)
@@ -106,7 +109,7 @@ class Engine:
                 closing(self._client.answer_all(count, build)) as outputs,
             ):
                 for output in outputs:
-                    _, index = output.request_id
+                    index = output.request_id.number
                     if output.error and not return_exceptions:
                         raise _numbered(output.error, index)
                     results[index] = output.error or detokenizing.submit(self._client.detokenizer.result, output)
@@ -132,14 +135,13 @@ class Engine:
         with self._guard.call(messages, options), self._client.interrupts.deferred():
             yield
 
-    def _build(self, messages: Any, options: Mapping[str, Any], library: Library, one_of_many: bool) -> Request:
-        sampling, media = _parse_options(options)
+    def _build(self, messages: Any, options: CallOptions, library: Library, remarks: Remarks | None = None) -> Request:
         with reading("The conversation"):
-            return self._client.requests.build(parse_messages(messages, media), sampling, library, one_of_many)
+            return self._client.requests.build(parse_messages(messages, options), options, library, remarks)
 
     def _stream(self, messages: Any, options: Mapping[str, Any]) -> Generator[Delta]:
         def build() -> Request | None:
-            return None if self.rank else self._build(messages, options, Library(self._timeout), one_of_many=False)
+            return None if self.rank else self._build(messages, _parse_options(options), Library(self._timeout))
 
         with self._call(messages, options):
             request = self._world.together(build)
@@ -163,9 +165,9 @@ class Engine:
             deltas.close()
 
 
-def _parse_options(options: Mapping[str, Any]) -> tuple[Sampling, MediaOptions]:
-    refuse_unknown(options, Sampling, MediaOptions)
-    return Sampling.pick(options), MediaOptions.pick(options)
+def _parse_options(options: Mapping[str, Any]) -> CallOptions:
+    refuse_unknown(options, CallOptions)
+    return CallOptions.pick(options)
 
 
 def _as_list(conversations: Any) -> list[Any]:

@@ -1,7 +1,9 @@
-"""One request inside the core, from its arrival to its last token."""
+"""One sample of a request inside the core, from its arrival to its last token."""
 
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,37 +13,47 @@ from tpinfer import log
 from tpinfer.engine.batches import Chunk
 from tpinfer.engine.requests import Request
 from tpinfer.engine.runner import Runner
-from tpinfer.engine.sampling import Sampler
+from tpinfer.engine.sampling.guide import Guide
+from tpinfer.engine.sampling.sampler import Sampler
 from tpinfer.engine.sequence import RequestId, Sequence
+from tpinfer.engine.transcript import Transcript
 from tpinfer.engine.vision import VisionFeed, no_features
 from tpinfer.errors import TpinferError
+
+
+class SampledToken(NamedTuple):
+    token_id: int
+    logprob: float
+    #: The likeliest tokens' ids and log-probabilities, if they were asked for.
+    top: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
 class Completion:
     finish_reason: str
     cached_tokens: int
-    token_ids: list[int]
-    logprobs: list[float]
+    tokens: list[SampledToken]
     seconds: dict[str, float]
     ranks: list[dict[str, int]]
+    #: For each picture or video.
+    damaged_frames: list[int]
     forced_logits: list[Tensor] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class StepOutput:
-    """What a step did for one request. Its last output has the completion, or else an error."""
+    """What a step did for one sample. A request's last output has every sample's completion, or else an error."""
 
     request_id: RequestId
     request: Request | None = None
-    token_id: int | None = None
-    logprob: float | None = None
-    completion: Completion | None = None
+    token: SampledToken | None = None
+    ends_sample: bool = False
+    completions: tuple[Completion, ...] = ()
     error: TpinferError | None = None
 
     @property
     def is_last(self) -> bool:
-        return self.completion is not None or self.error is not None
+        return bool(self.completions) or self.error is not None
 
 
 class Generation:
@@ -56,8 +68,10 @@ class Generation:
             request.kv_capacity,
             runner.page_size,
         )
-        self.sampler = Sampler(request.sampling, runner.model.generation_config, torch.from_numpy(prompt.ids))
-        self.logprobs: list[float] = []
+        self.prompter, self.sample = runner.family.prompter, request_id.sample
+        #: Text is made elsewhere. It is needed here only to find a stop.
+        self.transcript = Transcript(self.prompter, request) if request.sampling.stop else None
+        self.tokens: list[SampledToken] = []
         self.forced_logits: list[Tensor] = []
         self.feed: VisionFeed | None = None
         self.considered_for_prefetch = False
@@ -72,7 +86,7 @@ class Generation:
         """The features for the chunk's placeholders, [placeholders, depth, hidden], or None without media."""
         if not self.started_at:
             self.started_at = time.perf_counter()
-            if self.request.show_progress:
+            if self.request.show_progress and not self.sample:
                 self.progress = log.Progress("Reading the prompt", len(self.sequence) - chunk.start, "token")
         media = self.sequence.media
         if not media or chunk.start >= self.sequence.num_prompt_tokens:
@@ -99,28 +113,46 @@ class Generation:
             self.feed = VisionFeed(runner.family, runner.model, runner.world, self.request.prompt, num_taken)
         return self.feed
 
-    def draw(self, logits: Tensor) -> Tensor:
-        """On rank 0: [token, its log-probability]."""
-        if forced := self.request.forced_token_ids:
-            self.forced_logits.append(logits.to("cpu", torch.float32, copy=True))
-            return torch.tensor([forced[len(self.logprobs)], 0.0], device=logits.device)
-        return self.sampler.draw(logits)
+    @cached_property
+    def sampler(self) -> Sampler:
+        """On rank 0."""
+        request, budget = self.request, self.request.sampling.thinking_budget
+        is_guided = request.matcher is not None or budget is not None
+        guide = Guide(self.prompter, request.prompt, request.matcher, budget) if is_guided else None
+        return Sampler(request.sampling, request.prompt.ids, self.sample, guide, request.logits_processors)
 
-    def append(self, token_id: int, logprob: float) -> None:
+    def force(self, logits: Tensor) -> Tensor:
+        """On rank 0, in place of a draw: [token, a log-probability of 0]."""
+        self.forced_logits.append(logits.to("cpu", torch.float32, copy=True))
+        return torch.tensor([self.request.forced_token_ids[len(self.tokens)], 0.0], device=logits.device)
+
+    def append(self, token: SampledToken) -> str | None:
+        """Returns the finish reason, if this token ends the answer."""
         self.first_token_at = self.first_token_at or time.perf_counter()
-        self.sequence.append(token_id)
-        self.logprobs.append(logprob)
+        self.sequence.append(token.token_id)
+        self.tokens.append(token)
+        if self.runner.world.rank == 0:
+            self.sampler.append(token.token_id)
+        sampling = self.request.sampling
+        is_full = len(self.tokens) == sampling.max_tokens
+        if token.token_id in self.prompter.end_tokens and not sampling.ignore_eos:
+            return "stop"
+        if self.transcript:
+            self.transcript.add(token.token_id, last=is_full)
+            if self.transcript.is_stopped:
+                return "stop"
+        return "length" if is_full else None
 
-    def completion(self, finish_reason: str, ranks: list[dict[str, int]]) -> Completion:
+    def completion(self, finish_reason: str, ranks: list[dict[str, int]], damaged_frames: list[int]) -> Completion:
         now = time.perf_counter()
         started_at, first_token_at = self.started_at or now, self.first_token_at or now
         return Completion(
             finish_reason=finish_reason,
             cached_tokens=self.sequence.num_cached_tokens or 0,
-            token_ids=self.sequence.token_ids[self.sequence.num_prompt_tokens :].tolist(),
-            logprobs=self.logprobs,
+            tokens=self.tokens,
             seconds={"first_token": first_token_at - started_at, "decode": now - first_token_at},
             ranks=ranks,
+            damaged_frames=damaged_frames,
             forced_logits=self.forced_logits,
         )
 

@@ -1,23 +1,29 @@
 """From a conversation to a request that has been planned and found to fit. This runs on rank 0, on any thread."""
 
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from llguidance import LLMatcher
 
 from tpinfer import log
-from tpinfer.engine.sampling import with_checkpoint_defaults
+from tpinfer.engine import tool_calls
+from tpinfer.engine.answer_settings import settle
+from tpinfer.engine.sampling.guide import GrammarCompiler
 from tpinfer.engine.setup import Setup
-from tpinfer.families.compose import Opener, compose, describe, remark_on_sampling
 from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt
+from tpinfer.families.visuals import Opener, describe
 from tpinfer.log import MIB
 from tpinfer.media import Source
-from tpinfer.options import Sampling
-from tpinfer.planner.advice import Case
+from tpinfer.options import RequestOptions, Sampling
+from tpinfer.planner.advice import require_fit
+from tpinfer.planner.case import Case
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.memory import Plan
+from tpinfer.planner.prompting import Remarks, with_conversation
 
 #: An engine for several requests starts with a pool of this size if it fits, so that prefixes outlast their requests.
 STARTING_POOL_TOKENS = 32_768
@@ -39,6 +45,15 @@ class Request:
     show_progress: bool = False
     #: Tokens to take in place of sampled ones. The logits before each are then kept.
     forced_token_ids: tuple[int, ...] = ()
+    #: Those whose calls are looked for in the answer.
+    tools: list[dict[str, Any]] | None = None
+    is_structured: bool = False
+    #: These two stay on rank 0, which alone samples.
+    matcher: LLMatcher | None = None
+    logits_processors: tuple[Callable[..., Any], ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "matcher": None, "logits_processors": ()}
 
     @property
     def sources(self) -> list[Source]:
@@ -56,29 +71,47 @@ def require_visible(request: Request) -> None:
 class RequestBuilder:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.starting_pool = setup, _starting_pool(setup)
+        self.grammars = GrammarCompiler(setup.family.prompter)
         self.tokenizer_lock = threading.Lock()  # a tokenizer changes its own settings as it works
 
-    def build(self, turns: Sequence[Turn], sampling: Sampling, opener: Opener, one_of_many: bool = False) -> Request:
-        """For `one_of_many`, a note is given once and not for each request."""
+    def build(
+        self, turns: Sequence[Turn], options: RequestOptions, opener: Opener, remarks: Remarks | None = None
+    ) -> Request:
+        """The requests of a batch share their `remarks`, so that a line is not repeated for each."""
         setup, prompter = self.setup, self.setup.family.prompter
-        visuals = describe(prompter, turns, opener)
+        visuals, remarks = describe(prompter, turns, opener), remarks or Remarks()
         with self.tokenizer_lock:
-            prompt = compose(prompter, turns, visuals)
-            case = Case(setup.family, setup.target, setup.options, sampling, prompt, turns, setup.max_num_seqs)
-            plan = case.require_fit()
-        for visual in visuals:
-            remark_on_sampling(prompter, visual, each=not one_of_many)
-        self._remark_on_plan(plan, sampling, one_of_many)
-        kv_capacity = min(plan.kv_capacity, setup.options.max_total_tokens or plan.kv_capacity)
-        sampling = replace(sampling, max_tokens=plan.job.answer_tokens)
-        return Request(
-            prompt=prompt,
-            positions=prompter.positions(prompt).flatten(0, -2).numpy(),
-            sampling=with_checkpoint_defaults(sampling, setup.blueprint.skeleton.generation_config),
-            num_slots=max(plan.job.num_slots, min(self.starting_pool, kv_capacity)),
-            kv_capacity=kv_capacity,
-            graphs=plan.graphs,
-        )
+            empty = Case(setup.family, setup.target, setup.options, options, 0, (), setup.max_num_seqs)
+            case = with_conversation(empty, turns, visuals)
+            plan, prompt = require_fit(case), case.prompt
+            assert isinstance(prompt, Prompt)
+            remarks.say(case)
+            self._remark_on_plan(plan, options, remarks.one_of_many)
+            kv_capacity = min(plan.kv_capacity, setup.options.max_total_tokens or plan.kv_capacity)
+            room = min(kv_capacity, context_limit(setup.family, setup.options)[0]) - len(prompt)
+            sampling = settle(prompter, prompt, options, plan.job.answer_tokens, room)
+            grammar = options.grammar()
+            return Request(
+                prompt=prompt,
+                positions=prompter.positions(prompt).flatten(0, -2).numpy(),
+                sampling=sampling,
+                num_slots=max(plan.job.num_slots, min(self.starting_pool, kv_capacity)),
+                kv_capacity=kv_capacity,
+                graphs=plan.graphs,
+                tools=self._tools_to_parse(options),
+                is_structured=grammar is not None,
+                matcher=self.grammars.compile(grammar) if grammar else None,
+                logits_processors=getattr(options, "logits_processors", None) or (),
+            )
+
+    def _tools_to_parse(self, options: RequestOptions) -> list[dict[str, Any]] | None:
+        if options.tools and options.grammar():
+            log.note_once("A structured answer cannot call a tool, though the model is told of them.")
+            return None
+        template = self.setup.family.prompter.template(options.chat_template)
+        if options.tools and "tools" in template.variables and tool_calls.OPENING not in template.source:
+            log.note_once(f"Only calls inside {tool_calls.OPENING} are parsed. Any other kind stays in the text.")
+        return list(map(dict, options.tools)) if options.tools else None
 
     def _remark_on_plan(self, plan: Plan, sampling: Sampling, one_of_many: bool) -> None:
         options = self.setup.options

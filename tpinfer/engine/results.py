@@ -1,18 +1,40 @@
-"""What a request returns, and how tokens become its text."""
+"""What a request returns, made from the core's outputs on the front end's side."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from tpinfer.engine.generation import Completion, StepOutput
+from tpinfer import log
+from tpinfer.engine import tool_calls
+from tpinfer.engine.generation import Completion, SampledToken, StepOutput
 from tpinfer.engine.requests import Request
+from tpinfer.engine.transcript import Transcript
+from tpinfer.families.prompt import Visual
+from tpinfer.families.prompter import Prompter
+
+#: The likeliest tokens at one position, each with `token_id`, `token` and `logprob`.
+TopLogprobs = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One of several samples. Its fields mean what a result's do."""
+
+    text: str
+    reasoning: str | None
+    finish_reason: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs] | None
+    tool_calls: list[dict[str, Any]] | None
 
 
 @dataclass(frozen=True)
 class Result:
     text: str
     reasoning: str | None
-    finish_reason: str  # "stop" at an end token, "length" when cut off, "abort" when ended by the user
+    #: "stop" at an end token or a stop text, "tool_calls", "length" when cut off, or "abort" when ended by the user.
+    finish_reason: str
     prompt_tokens: int
     token_ids: list[int]
     logprobs: list[float]
@@ -21,6 +43,15 @@ class Result:
     ranks: list[dict[str, int]]
     #: Of the prompt's tokens, those that were found in the cache and not computed again.
     cached_tokens: int = 0
+    top_logprobs: list[TopLogprobs] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    #: Every sample, if `n` was given. The fields above are then the first one's.
+    samples: list[Answer] | None = None
+
+    @property
+    def answers(self) -> list[Answer]:
+        """Its samples, or its one answer."""
+        return self.samples or [Answer(**{field.name: getattr(self, field.name) for field in fields(Answer)})]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -35,94 +66,83 @@ class Delta:
     result: Result | None = None
     token_id: int | None = None
     logprob: float | None = None
-
-
-class _Channel:
-    """Text that only grows. It holds back half a character, and white space until something follows it."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.text, self.held = tokenizer, "", ""
-        self.window: list[int] = []  # the last tokens shown, as context, and then those not yet shown
-        self.shown = 0
-
-    def add(self, tokens: list[int], last: bool) -> str:
-        self.window += tokens
-        before, after = (
-            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (self.window[: self.shown], self.window)
-        )
-        if len(after) <= len(before) or (after.endswith("\ufffd") and not last):
-            return ""
-        self.window = self.window[self.shown :]
-        self.shown = len(self.window)
-        fresh = self.held + after[len(before) :]
-        fresh = fresh if self.text else fresh.lstrip()
-        new = fresh.rstrip()
-        self.text, self.held = self.text + new, fresh[len(new) :]
-        return new
-
-
-class Transcript:
-    """Sorts generated tokens into reasoning and answer."""
-
-    def __init__(self, tokenizer: Any, think_ids: tuple[int | None, int | None], thinking: bool) -> None:
-        self.answer, self.reasoning = _Channel(tokenizer), _Channel(tokenizer)
-        (self.opener, self.closer), self.thinking = think_ids, thinking
-
-    def add(self, token: int | None, is_end: bool, last: bool) -> Delta:
-        tokens = [] if is_end or token is None else [token]
-        if tokens and token == (self.closer if self.thinking else self.opener) and not self.answer.text:
-            self.thinking = not self.thinking
-            return Delta(reasoning=self.reasoning.add([], last=True))
-        if self.thinking:
-            return Delta(reasoning=self.reasoning.add(tokens, last))
-        return Delta(text=self.answer.add(tokens, last))
+    top_logprobs: TopLogprobs | None = None
+    #: Which of `n` samples the token belongs to.
+    sample: int = 0
 
 
 class Detokenizer:
-    """Turns the core's outputs into deltas and results, on the front end's side."""
-
-    def __init__(self, tokenizer: Any, load_seconds: float) -> None:
-        self.tokenizer, self.load_seconds = tokenizer, load_seconds
-        added = tokenizer.get_added_vocab()
-        self.think_ids = added.get("<think>"), added.get("</think>")
+    def __init__(self, prompter: Prompter, load_seconds: float) -> None:
+        self.prompter, self.load_seconds = prompter, load_seconds
 
     def deltas(self, outputs: Iterable[StepOutput]) -> Iterator[Delta]:
         """For all the outputs of one request. Raises its error, if it has one."""
-        transcript = None
+        transcripts: list[Transcript] = []
         for output in outputs:
-            request, completion = _request_of(output), output.completion
-            transcript = transcript or self._transcript(request)
-            is_end = completion is not None and completion.finish_reason == "stop"
-            delta = transcript.add(output.token_id, is_end, output.is_last)
-            result = self._result(request, completion, transcript) if completion else None
-            yield replace(delta, token_id=output.token_id, logprob=output.logprob, result=result)
+            request, sample, token = _request_of(output), output.request_id.sample, output.token
+            transcripts = transcripts or self._transcripts(request)
+            reasoning, text = transcripts[sample].add(token.token_id if token else None, output.ends_sample)
+            yield Delta(
+                text=text,
+                reasoning=reasoning,
+                result=self._result(request, output.completions, transcripts) if output.is_last else None,
+                token_id=token.token_id if token else None,
+                logprob=token.logprob if token else None,
+                top_logprobs=self._top(token) if token and request.sampling.top_logprobs is not None else None,
+                sample=sample,
+            )
 
     def result(self, last_output: StepOutput) -> Result:
-        request, completion = _request_of(last_output), last_output.completion
-        assert completion
-        transcript = self._transcript(request)
-        for count, token in enumerate(completion.token_ids, 1):
-            is_last = count == len(completion.token_ids)
-            transcript.add(token, is_last and completion.finish_reason == "stop", is_last)
-        return self._result(request, completion, transcript)
+        request = _request_of(last_output)
+        transcripts = self._transcripts(request)
+        for transcript, completion in zip(transcripts, last_output.completions):
+            for count, token in enumerate(completion.tokens, 1):
+                transcript.add(token.token_id, last=count == len(completion.tokens))
+        return self._result(request, last_output.completions, transcripts)
 
-    def _transcript(self, request: Request) -> Transcript:
-        return Transcript(self.tokenizer, self.think_ids, request.prompt.thinking and self.think_ids[1] is not None)
+    def _transcripts(self, request: Request) -> list[Transcript]:
+        return [Transcript(self.prompter, request, sample) for sample in range(request.sampling.n or 1)]
 
-    def _result(self, request: Request, completion: Completion, transcript: Transcript) -> Result:
+    def _result(self, request: Request, completions: tuple[Completion, ...], transcripts: list[Transcript]) -> Result:
+        answers = [self._answer(request, *pair) for pair in zip(completions, transcripts)]
+        first = completions[0]
         return Result(
-            text=transcript.answer.text,
-            reasoning=transcript.reasoning.text or None,
-            finish_reason=completion.finish_reason,
+            **vars(answers[0]),
             prompt_tokens=len(request.prompt),
-            token_ids=completion.token_ids,
-            logprobs=completion.logprobs,
-            media=[visual.summary() for visual in request.prompt.visuals],
-            seconds={"load": self.load_seconds, **completion.seconds},
-            ranks=completion.ranks,
-            cached_tokens=completion.cached_tokens,
+            media=list(map(_media_entry, request.prompt.visuals, first.damaged_frames)),
+            seconds={"load": self.load_seconds, **first.seconds},
+            ranks=first.ranks,
+            cached_tokens=first.cached_tokens,
+            samples=answers if request.sampling.n else None,
         )
+
+    def _answer(self, request: Request, completion: Completion, transcript: Transcript) -> Answer:
+        text, calls, has_stopped = transcript.answer.text, transcript.tool_calls, completion.finish_reason == "stop"
+        if request.tools and tool_calls.OPENING in text:
+            log.note_once("A tool call is malformed or cut off, so it stays in the answer's text.")
+        return Answer(
+            text=text,
+            reasoning=transcript.reasoning.text or None,
+            finish_reason="tool_calls" if calls and has_stopped else completion.finish_reason,
+            token_ids=[token.token_id for token in completion.tokens],
+            logprobs=[token.logprob for token in completion.tokens],
+            top_logprobs=None if request.sampling.top_logprobs is None else list(map(self._top, completion.tokens)),
+            tool_calls=calls or None,
+        )
+
+    def _top(self, token: SampledToken) -> TopLogprobs:
+        decode = self.prompter.tokenizer.decode
+        return [
+            {"token_id": token_id, "token": decode([token_id], clean_up_tokenization_spaces=False), "logprob": logprob}
+            for token_id, logprob in token.top
+        ]
+
+
+def _media_entry(visual: Visual, num_damaged: int) -> dict[str, Any]:
+    if num_damaged:
+        frames = log.plural(num_damaged, "frame")
+        log.note_once(f"{visual.media.name}: {frames} could not be decoded; the nearest good frame stands in.")
+    return visual.summary() | ({"damaged_frames": num_damaged} if visual.samples else {})
 
 
 def _request_of(output: StepOutput) -> Request:

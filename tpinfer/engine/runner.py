@@ -12,6 +12,7 @@ from tpinfer.distributed.world import World
 from tpinfer.engine.batches import CacheUpdate, Chunk, DecodeBatch, PrefillBatch
 from tpinfer.engine.graphs import Graphs
 from tpinfer.engine.out_of_memory import naming_out_of_memory
+from tpinfer.engine.sequence import RequestId
 from tpinfer.families.base import Family
 from tpinfer.kernels import Kernels
 from tpinfer.kernels.attention import Paging
@@ -40,7 +41,7 @@ class Runner:
     def warm_up(self, tokens: int) -> None:
         """A step of text, so that cuBLAS, Triton and NCCL take the memory that they keep."""
         pages, ids = tuple(range(self.cache.spec.num_pages(tokens))), np.zeros(tokens, np.int64)
-        chunk = Chunk((0, 0), 0, tokens, ids, ids > 0, np.arange(tokens)[None], pages, row=0)
+        chunk = Chunk(RequestId(0, 0), 0, tokens, ids, ids > 0, np.arange(tokens)[None], pages, row=0)
         batch = PrefillBatch(CacheUpdate(len(pages)), (chunk,))
         self.update_cache(batch.update)
         self.prefill(batch, [])

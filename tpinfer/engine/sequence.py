@@ -1,13 +1,19 @@
 """A request as the scheduler sees it: its tokens so far, and its place in the cache."""
 
 from array import array
+from typing import NamedTuple
 
 import numpy as np
 
 from tpinfer.engine.page_pool import ROOT, block_hash
 
-#: Which call made a request, and its number within that call.
-RequestId = tuple[int, int]
+
+class RequestId(NamedTuple):
+    call: int
+    #: Within that call.
+    number: int
+    #: The core makes a sequence for each of a request's `n` samples.
+    sample: int = 0
 
 
 class Sequence:

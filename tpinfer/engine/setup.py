@@ -13,8 +13,9 @@ from tpinfer.families.base import Family
 from tpinfer.model import hub
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.prepare import check_runnable
-from tpinfer.options import EngineOptions, ModelOptions, Sampling
-from tpinfer.planner.advice import Case
+from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
+from tpinfer.planner.advice import require_fit
+from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
 from tpinfer.planner.memory import cuda_reserve
 from tpinfer.planner.target import Target, card_limit, host_limit, host_target
@@ -44,7 +45,7 @@ class Setup:
     def require_weights_fit(self) -> None:
         def check() -> None:
             smallest = replace(self.options, max_model_len=self.options.max_model_len or 2, max_total_tokens=None)
-            Case(self.family, self.target, smallest, Sampling(), 0, (), self.max_num_seqs).require_fit()
+            require_fit(Case(self.family, self.target, smallest, RequestOptions(), 0, (), self.max_num_seqs))
 
         self.world.on_first(check)
 

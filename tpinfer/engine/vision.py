@@ -1,7 +1,7 @@
 """Feeds a prompt's features to prefill just in time, with the pieces dealt out among the ranks."""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from tpinfer.distributed.world import World
 from tpinfer.engine.out_of_memory import naming_out_of_memory
 from tpinfer.errors import TpinferError, reading
 from tpinfer.families.base import Family
-from tpinfer.families.prompt import Prompt
+from tpinfer.families.prompt import Prompt, Visual
 
 
 class _Piece(NamedTuple):
@@ -27,6 +27,23 @@ def no_features(family: Family, model: Any) -> Tensor:
     return embedding.new_empty((0, family.encoder.depth, embedding.shape[1]), dtype=family.blueprint.dtype)
 
 
+class DamagedFrames:
+    """Remembers the frames that any rank could not decode, since a request that reuses the cache decodes none."""
+
+    def __init__(self) -> None:
+        self.marks: dict[str, frozenset[int]] = {}
+
+    def counts(self, visuals: Sequence[Visual], by_rank: Sequence[Sequence[frozenset[int]]]) -> list[int]:
+        """`by_rank` has the marks that each rank found in each visual."""
+        counts = []
+        for visual, found in zip(visuals, zip(*by_rank)):
+            identity = visual.media.sources[0].identity
+            if marks := self.marks.get(identity, frozenset()).union(*found):
+                self.marks[identity] = marks
+            counts.append(sum(visual.samples[0].mark <= mark <= visual.samples[-1].mark for mark in marks))
+        return counts
+
+
 class VisionFeed:
     """In a round each rank encodes one piece, and keeps it until prefill reaches it and it is sent to all.
 
@@ -34,7 +51,7 @@ class VisionFeed:
     """
 
     def __init__(self, family: Family, model: Any, world: World, prompt: Prompt, num_taken: int) -> None:
-        self.family, self.model, self.world, self.visuals = family, model, world, prompt.visuals
+        self.family, self.model, self.world, self.visuals = family, model, world, prompt.placed_visuals
         self.pieces = deque(
             _Piece(v, index, tokens)
             for v, visual in enumerate(self.visuals)

@@ -8,7 +8,7 @@ from tpinfer.families.blip2 import Blip2
 from tpinfer.families.internvl import InternVL
 from tpinfer.families.llava_onevision import LlavaOnevision
 from tpinfer.families.ovis2 import Ovis2
-from tpinfer.families.qwen import Qwen3VL, Qwen25VL
+from tpinfer.families.qwen import Qwen3VL, Qwen25VL, Qwen35
 from tpinfer.families.smolvlm import SmolVLM
 from tpinfer.model.blueprint import Blueprint, read_config
 from tpinfer.model.hub import ModelFiles
@@ -21,8 +21,8 @@ FAMILIES: dict[str, type[Family]] = {
     "llava_onevision": LlavaOnevision,
     "ovis2": Ovis2,
     "qwen2_5_vl": Qwen25VL,
-    "qwen3_5": Qwen3VL,
-    "qwen3_5_moe": Qwen3VL,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VL,
     "smolvlm": SmolVLM,

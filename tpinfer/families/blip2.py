@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from tpinfer.errors import InputError
@@ -10,29 +11,29 @@ from tpinfer.families.base import Family
 from tpinfer.families.encoder import Encoder
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
+from tpinfer.families.template import ChatTemplate
+
+
+class Blip2Template(ChatTemplate):
+    def without_template(self, messages: list[dict[str, Any]]) -> str:
+        placeholder, text = self.placeholders["image"], "".join(message["content"] for message in messages)
+        if (pictures := text.count(placeholder)) > 1:
+            raise InputError(f"BLIP-2 takes one picture, not {pictures}.")
+        return placeholder * pictures + self.processor.tokenizer.bos_token + text.replace(placeholder, "")
 
 
 class Blip2Prompter(Prompter):
+    template_type = Blip2Template
     probe_device = "meta"
 
     def description_request(self, visuals: Sequence[Visual]) -> str:
         return ""  # with no text it writes a caption
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        parts = [part for message in messages for part in message["content"]]
-        if (pictures := sum("text" not in part for part in parts)) > 1:
-            raise InputError(f"BLIP-2 takes one picture, not {pictures}.")
-        return (
-            str(self.processor.image_token) * pictures
-            + self.tokenizer.bos_token
-            + "".join(part.get("text", "") for part in parts)
-        )
-
     def expand(self, text: str, visuals: Sequence[Visual]) -> str:
         return text.replace(str(self.processor.image_token), visuals[0].text, 1)
 
-    def tokenize(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"]
+    def with_opening(self, ids: np.ndarray, has_template: bool) -> np.ndarray:
+        return ids
 
     def process(self, kind: str, pixels: Tensor, **settings: Any) -> tuple[Any, str]:
         inputs = self.processor.image_processor(

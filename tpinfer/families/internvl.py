@@ -1,5 +1,11 @@
-"""InternVL3, in the repositories that end in -hf: square tiles, one for each frame of a video."""
+"""InternVL3 and 3.5, in the repositories that end in -hf: square tiles, one for each frame of a video."""
 
+from functools import cached_property
+from typing import Any
+
+from transformers.image_utils import SizeDict
+
+from tpinfer import log
 from tpinfer.families.base import Family
 from tpinfer.families.prompter import Prompter
 
@@ -8,6 +14,19 @@ class InternVLPrompter(Prompter):
     takes_video = True
     tiled = True
     probe_device = "meta"
+
+    @cached_property
+    def processor(self) -> Any:
+        processor, side = super().processor, self.config.vision_config.image_size
+        height, width = (side, side) if isinstance(side, int) else side
+        frames = processor.video_processor
+        if (frames.size.height, frames.size.width) != (height, width):  # as InternVL3.5 was released
+            log.note_once(
+                f"Frames are shown at the vision tower's {width}x{height}, "
+                f"since it cannot take the video processor's {frames.size.width}x{frames.size.height}."
+            )
+            frames.size = SizeDict(height=height, width=width)
+        return processor
 
 
 class InternVL(Family):

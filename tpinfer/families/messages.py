@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qwen_vl_utils import extract_vision_info
-
+from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.media.source import is_url, local_path
-from tpinfer.options import MediaOptions, PartOptions
+from tpinfer.options import MediaOptions, PartOptions, suggestion
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 LOCATION_KEYS = ("image", "video", "image_url", "video_url", "url", "path")
+MEDIA_TYPES = ("image", "video", "image_url", "video_url", "input_image")
+TEXT_TYPES = ("text", "input_text", "output_text")
+#: Keys with which a message can list its media beside its content, and what they hold.
+MESSAGE_MEDIA_KEYS = {"image": "image", "images": "image", "video": "video", "videos": "video"}
 
 
 @dataclass(frozen=True)
@@ -90,16 +93,26 @@ def media_parts(turns: Sequence[Turn]) -> list[MediaPart]:
 def _turn(message: Any, defaults: PartOptions) -> Turn:
     if not isinstance(message, Mapping) or str(message.get("role")) not in ROLES:
         raise InputError(f"it needs a role, one of {', '.join(ROLES)}.")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
+    content, listed = message.get("content"), _listed_media(message)
+    if content is None and (message.get("tool_calls") or listed):
         content = ""
     if isinstance(content, str):
         content = [content]
     if not isinstance(content, list | tuple) or not content:
         raise InputError("its content must be text or a list of parts.")
     _check_tool_calls(message.get("tool_calls") or [])
-    extra = {key: value for key, value in message.items() if key not in ("role", "content")}
-    return Turn(ROLES[message["role"]], tuple(_part(part, defaults) for part in content), extra)
+    parts = tuple(own for part in (*listed, *content) for own in _parts(part, defaults))
+    used = ("role", "content", *(MESSAGE_MEDIA_KEYS if listed else ()))
+    return Turn(ROLES[message["role"]], parts, {key: value for key, value in message.items() if key not in used})
+
+
+def _listed_media(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    parts = []
+    for key, kind in MESSAGE_MEDIA_KEYS.items():
+        if (value := message.get(key)) is not None:
+            is_several = isinstance(value, list | tuple) and key != "video"  # one video can be a list of frames
+            parts += [{"type": kind, kind: location} for location in (value if is_several else [value])]
+    return parts
 
 
 def _check_tool_calls(calls: Any) -> None:
@@ -109,22 +122,42 @@ def _check_tool_calls(calls: Any) -> None:
             raise InputError('its tool_calls must be a list, and each needs a "name" and "arguments".')
 
 
-def _part(part: Any, defaults: PartOptions) -> str | MediaPart:
+def _parts(part: Any, defaults: PartOptions) -> list[str | MediaPart]:
+    """One, unless it holds both media and text."""
     if isinstance(part, str):
-        return _text(part)
+        return [_text(part)]
     if not isinstance(part, Mapping):
         raise InputError(f"{part!r:.40} is neither text nor a part with a type.")
     part = {key: value for key, value in part.items() if value is not None}
-    if extract_vision_info([{"content": [part]}]) or part.get("type") in ("video_url", "input_image"):
-        location = next((part[key] for key in LOCATION_KEYS if key in part), None)
-        location = location.get("url") if isinstance(location, Mapping) else location
-        if location is None:
-            raise InputError(f"a part of type {part.get('type')} needs a path or URL.")
-        is_video = "video" in str(part.get("type")) or "video" in part
-        return MediaPart(location, defaults.updated(part), "video" if is_video else "image")
-    if part.get("type", "text") not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
+    is_media = part.get("type") in MEDIA_TYPES or any(key in part for key in MEDIA_TYPES[:4])
+    is_text = isinstance(part.get("text"), str) and (is_media or part.get("type", "text") in TEXT_TYPES)
+    if not is_text and (not is_media or "text" in part):
         raise InputError(f"a part must be text, an image or a video, not {part!r:.60}.")
-    return _text(part["text"])
+    if not is_media:
+        name_unused(part, ("type", "text"), "a text part")
+        return [_text(part["text"])]
+    return [_media_part(part, defaults), *([_text(part["text"])] if is_text else [])]
+
+
+def _media_part(part: Mapping[str, Any], defaults: PartOptions) -> MediaPart:
+    keys = [key for key in LOCATION_KEYS if key in part]
+    if len(keys) > 1:
+        log.note_once(f"A part holds one picture or video, so its {keys[0]!r} is used and its {keys[1]!r} is not.")
+    location = part[keys[0]] if keys else None
+    if isinstance(location, Mapping):
+        name_unused({key: value for key, value in location.items() if value != "auto"}, ("url",), keys[0])
+        location = location.get("url")
+    if location is None:
+        raise InputError(f"a part of type {part.get('type')} needs a path or URL.")
+    name_unused(part, ("type", "text", *LOCATION_KEYS, *PartOptions.names()), "a picture or video")
+    is_video = "video" in str(part.get("type")) or keys[0].startswith("video")
+    return MediaPart(location, defaults.updated(part), "video" if is_video else "image")
+
+
+def name_unused(given: Mapping[Any, Any], known: Sequence[str], where: str) -> None:
+    for key in given:
+        if key not in known:
+            log.note_once(f"{key!r:.60} in {where} is not used.{suggestion(str(key), known)}")
 
 
 def _text(text: str) -> str:

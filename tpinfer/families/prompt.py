@@ -18,6 +18,7 @@ class Visual:
     options: PartOptions
     samples: list[Sample]  # empty for a picture
     size: tuple[int, int]  # the width and height that the processor is given
+    shown_size: tuple[int, int]  # as the vision tower sees it, over all of a picture's tiles
     text: str  # what stands for it in the prompt
     pieces: list[int]  # the tokens of each
     pixels: int  # in one piece as the vision tower takes it, over all of the piece's frames
@@ -28,6 +29,10 @@ class Visual:
     @property
     def kind(self) -> str:
         return "video" if self.samples else "image"
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(self.pieces)
 
     def key(self) -> int:
         """Negative, so that it is no token, and equal only where the features would be."""
@@ -42,23 +47,42 @@ class Visual:
 
     def summary(self) -> dict[str, Any]:
         times = {"frame_times": [sample.time for sample in self.samples]} if self.samples else {}
-        return {"path": self.media.name, "width": self.media.width, "height": self.media.height, **times}
+        return {
+            "path": self.media.name,
+            "width": self.media.width,
+            "height": self.media.height,
+            "shown_width": self.shown_size[0],
+            "shown_height": self.shown_size[1],
+            "tokens": self.num_tokens,
+            **times,
+        }
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: np.ndarray
-    #: Which of `ids` are placeholders. They take the visuals' features, in order.
+    #: Which of `ids` are placeholders.
     is_media: np.ndarray
+    #: In the order of the messages.
     visuals: list[Visual]
+    #: Their numbers in the order of the placeholders, which a template can make another.
+    order: tuple[int, ...]
     #: The template has already opened the model's reasoning.
     thinking: bool = False
+    #: It has, or the model may open it.
+    may_think: bool = False
+    #: The answer goes on with the last message.
+    is_continued: bool = False
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def placed_visuals(self) -> list[Visual]:
+        return [self.visuals[number] for number in self.order]
+
     def cache_keys(self) -> np.ndarray:
         """Tokens for matching prefixes. Different videos have the same placeholders, so those are replaced."""
-        keys = self.ids.astype(np.int64)
-        keys[self.is_media] = np.repeat([v.key() for v in self.visuals], [sum(v.pieces) for v in self.visuals])
+        keys, placed = self.ids.astype(np.int64), self.placed_visuals
+        keys[self.is_media] = np.repeat([visual.key() for visual in placed], [visual.num_tokens for visual in placed])
         return keys

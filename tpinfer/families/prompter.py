@@ -1,20 +1,22 @@
 """How a conversation becomes tokens. This is the general route; a family overrides the little that differs."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
-from tpinfer import log
 from tpinfer.errors import InputError, first_line
 from tpinfer.families.prompt import Prompt, Visual
-from tpinfer.media import Clip, Picture, Sample
+from tpinfer.families.template import ChatTemplate
+from tpinfer.media import Clip, Picture, Sample, limits
 from tpinfer.media.base import Stretch
 from tpinfer.model import internals
 from tpinfer.model.blueprint import Blueprint
@@ -31,6 +33,11 @@ class Prompter:
     probe_device = "cpu"
     #: For processors that say nothing of sampling.
     default_fps, default_max_frames = 1.0, 32
+    #: A larger budget shows a video more sharply. Otherwise frames have one size, and it buys more of them.
+    resizes_frames = False
+    #: The longest answer that the publisher advises when the model thinks.
+    thinking_tokens = 32_768
+    template_type = ChatTemplate
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.config, self.name = blueprint, blueprint.config, blueprint.files.name
@@ -39,6 +46,8 @@ class Prompter:
         )
         ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video"))
         self.placeholder_ids = [token for token in dict.fromkeys(ids) if token is not None] if self.multimodal else []
+        self.template = lru_cache(maxsize=8)(self._template)
+        self._picture_layout = lru_cache(maxsize=4096)(self._probe_picture)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -50,15 +59,48 @@ class Prompter:
             raise InputError(f"{self.name} has no tokenizer files.")
         try:
             auto_class = AutoProcessor if self.multimodal else AutoTokenizer
-            return auto_class.from_pretrained(
+            processor = auto_class.from_pretrained(
                 self.blueprint.files.folder, trust_remote_code=self.blueprint.trust_remote_code
             )
         except Exception as error:
             raise InputError(f"The processor of {self.name} cannot be loaded: {first_line(error)}") from None
+        if not processor.chat_template and hasattr(processor, "tokenizer"):
+            processor.chat_template = processor.tokenizer.chat_template
+        return processor
 
     @property
     def tokenizer(self) -> Any:
         return getattr(self.processor, "tokenizer", self.processor)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        # Qwen3.5's config names the end of a document, and only its tokenizer names the end of a turn.
+        configured = np.ravel([self.blueprint.skeleton.generation_config.eos_token_id]).tolist()
+        return frozenset({*configured, self.tokenizer.eos_token_id} - {None})
+
+    @cached_property
+    def think_ids(self) -> tuple[int, int] | None:
+        """The tokens that open and close reasoning."""
+        added = self.tokenizer.get_added_vocab()
+        return (added["<think>"], added["</think>"]) if {"<think>", "</think>"} <= added.keys() else None
+
+    @cached_property
+    def after_thinking(self) -> list[int]:
+        """The tokens between the close of reasoning and the answer."""
+        return internals.encode_piece(self.tokenizer, "\n\n", as_text=False)
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        return {number: token.content for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The width of the logits, which may be more than the tokenizer has."""
+        return int(self.config.get_text_config().vocab_size)
+
+    def advised_sampling(self, thinking: bool) -> str | None:
+        """The publisher's settings as flags, for a checkpoint that has none of its own."""
+        return None
 
     def media_refusal(self) -> str | None:
         if type(self) is Prompter and {"token_type_ids", "mm_token_type_ids"} & set(self.processor.model_input_names):
@@ -72,27 +114,28 @@ class Prompter:
             return "Describe these images and videos."
         return f"Describe this {kinds.pop()}." if len(visuals) == 1 else f"Describe these {kinds.pop()}s."
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        if self.processor.chat_template:
-            return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        log.note_once(f"{self.name} has no chat template, so it is given the text as it is.")
-        parts = [part for m in messages for part in (m["content"] if self.multimodal else [{"text": m["content"]}])]
-        return "".join(part["text"] if "text" in part else str(self.processor.image_token) for part in parts)
+    def placeholder(self, kind: str) -> str:
+        """What a chat template writes for an image or a video."""
+        return str(getattr(self.processor, f"{kind}_token", None) or "")
+
+    def _template(self, own: str | None) -> ChatTemplate:
+        placeholders = {kind: self.placeholder(kind) for kind in ("image", "video")} if self.multimodal else {}
+        return self.template_type(self.processor, self.name, placeholders, own)
 
     def expand(self, text: str, visuals: Sequence[Visual]) -> str:
         """Put each visual's text in place of the template's one token for it."""
         images, videos = ([visual.text for visual in visuals if visual.kind == kind] for kind in ("image", "video"))
         return self.processor.get_text_with_replacements([text], images, videos)[0][0]
 
-    def tokenize(self, text: str) -> list[int]:
-        """`text` has the user's control tokens marked."""
-        ids = self.tokenizer(text, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"]
-        # Processors add the opening token unless the template has; a lone tokenizer's template is left to itself.
-        opening = self.tokenizer("")["input_ids"][:1] if self.multimodal or not self.processor.chat_template else []
-        lacks_opening = opening == [self.tokenizer.bos_token_id] and ids[:1] != opening
-        return opening + ids if lacks_opening else ids
+    def with_opening(self, ids: np.ndarray, has_template: bool) -> np.ndarray:
+        """Processors add the opening token unless the template has. A lone tokenizer's template is left to itself."""
+        opening = self.tokenizer("")["input_ids"][:1] if self.multimodal or not has_template else []
+        lacks_opening = opening == [self.tokenizer.bos_token_id] and ids[:1].tolist() != opening
+        return np.insert(ids, 0, opening) if lacks_opening else ids
 
     def frame_limit(self, options: PartOptions) -> int:
+        if options.video_tokens:  # the budget is the limit
+            return options.max_frames or limits.SAMPLED_FRAMES
         return options.max_frames or self.processor.video_processor.num_frames or self.default_max_frames
 
     def frame_rate(self, options: PartOptions) -> float:
@@ -102,27 +145,33 @@ class Prompter:
         wanted = round((stretch.end - stretch.start) * self.frame_rate(options))
         return min(max(wanted, options.min_frames or 1), self.frame_limit(options))
 
+    def frames_within_budget(self, clip: Clip, stretch: Stretch, count: int, options: PartOptions) -> int:
+        if self.resizes_frames or not isinstance(options.video_tokens, int):
+            return count
+        one, two = (self.describe_video(clip, stretch, [Sample(0, 0)] * n, options).num_tokens for n in (1, 2))
+        return min(count, max(1, 1 + (options.video_tokens - one) // (two - one)))
+
     def describe_picture(self, picture: Picture, options: PartOptions, pictures: int) -> Visual:
         """`pictures` counts those in the whole prompt."""
         size, settings = self.input_size(picture, options), self.picture_settings(picture, options, pictures)
-        inputs, text = self.probe("image", (3, size[1], size[0]), settings)
-        tiles = math.prod(inputs["pixel_values"].shape[:-3]) if self.tiled else 1
-        pieces = [self.count_placeholders(text) // tiles] * tiles
-        return Visual(picture, options, [], size, text, pieces, inputs["pixel_values"].numel() // 3 // tiles, settings)
+        shape, text = self._picture_layout(size, json.dumps(settings))
+        num_pieces = math.prod(shape[:-3]) if self.tiled else 1
+        pieces = [self.count_placeholders(text) // num_pieces] * num_pieces
+        pixels = math.prod(shape) // 3 // num_pieces
+        return Visual(picture, options, [], size, _tiled_size(shape, size), text, pieces, pixels, settings)
+
+    def _probe_picture(self, size: tuple[int, int], settings: str) -> tuple[tuple[int, ...], str]:
+        """The shape of its pixels, and its text. `settings` is JSON, so that the answer can be kept."""
+        inputs, text = self.probe("image", (3, size[1], size[0]), json.loads(settings))
+        return tuple(inputs["pixel_values"].shape), text
 
     def describe_video(self, clip: Clip, stretch: Stretch, samples: list[Sample], options: PartOptions) -> Visual:
         size, count = self.input_size(clip, options), len(samples)
         inputs, text = self.probe("video", (count, 3, size[1], size[0]), timing(stretch, samples))
         each, extra = divmod(self.count_placeholders(text), count)
-        return Visual(
-            clip,
-            options,
-            samples,
-            size,
-            text,
-            [each] * (count - 1) + [each + extra],
-            frame_pixels(inputs).numel() // 3 // count,
-        )
+        pieces = [each] * (count - 1) + [each + extra]
+        height, width = frame_pixels(inputs).shape[-2:]
+        return Visual(clip, options, samples, size, (width, height), text, pieces, width * height)
 
     def input_size(self, media: Picture | Clip, options: PartOptions) -> tuple[int, int]:
         if options.resized_width and options.resized_height:
@@ -149,6 +198,15 @@ class Prompter:
     def positions(self, prompt: Prompt) -> Tensor:
         """[1, tokens], or [3, 1, tokens] for time, height and width."""
         return torch.arange(len(prompt))[None]
+
+
+def _tiled_size(shape: tuple[int, ...], size: tuple[int, int]) -> tuple[int, int]:
+    """Processors lay tiles out in the grid nearest to the picture's proportions, and add one of the whole."""
+    if len(shape) < 4 or shape[-3] != 3:  # already cut into patches
+        return size
+    tiles, (height, width) = max(1, math.prod(shape[:-3]) - 1), shape[-2:]
+    grids = [(columns * width, tiles // columns * height) for columns in range(1, tiles + 1) if tiles % columns == 0]
+    return min(grids, key=lambda grid: abs(math.log(grid[0] * size[1] / (grid[1] * size[0]))))
 
 
 def timing(stretch: Stretch, samples: Sequence[Sample]) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Qwen2.5-VL, Qwen3-VL and Qwen3.5: any resolution, frames in pairs, and positions in time, height and width."""
 
 import itertools
+import math
 from collections.abc import Generator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from PIL import Image
-from qwen_vl_utils import smart_resize
 from qwen_vl_utils.vision_process import FPS_MIN_FRAMES, smart_nframes
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
@@ -16,6 +17,7 @@ from tpinfer.families.base import Family
 from tpinfer.families.encoder import Encoder, as_rows
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.prompter import Prompter, timing
+from tpinfer.families.qwen_sizing import Size, Sizing
 from tpinfer.media import Clip, Picture, Sample
 from tpinfer.media.base import Stretch
 from tpinfer.options import PartOptions
@@ -25,6 +27,8 @@ class Qwen3VLPrompter(Prompter):
     takes_video = True
     probe_device = "meta"
     default_fps = 2.0
+    resizes_frames = True
+    thinking_tokens = 40_960
 
     def frame_limit(self, options: PartOptions) -> int:
         return options.max_frames or self.processor.video_processor.max_frames
@@ -38,50 +42,36 @@ class Qwen3VLPrompter(Prompter):
         rule = {"fps": self.frame_rate(options) * (1 + 1e-9), "min_frames": fewest, "max_frames": most}
         return int(smart_nframes(rule, stretch.frames, stretch.frames / seconds))
 
+    def placeholder(self, kind: str) -> str:
+        return f"<|vision_start|>{super().placeholder(kind)}<|vision_end|>"
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        vision = self.config.vision_config
+        return Sizing(vision.patch_size * vision.spatial_merge_size, vision.temporal_patch_size)
+
     def describe_picture(self, picture: Picture, options: PartOptions, pictures: int) -> Visual:
-        usual = self.processor.image_processor.size
-        most = options.max_pixels or usual.longest_edge
-        limits = {"size": {"shortest_edge": min(options.min_pixels or usual.shortest_edge, most), "longest_edge": most}}
-        inputs, text = self._probe("image", (3,), picture, options, limits)
-        return self._visual(picture, options, [], text, inputs["image_grid_thw"], 0.0)
+        size = self.sizing.picture(picture, options, self.processor.image_processor.size)
+        text = self.processor.image_token * self.sizing.tokens(size)
+        return self._visual(picture, options, [], size, text, 0.0)
 
     def describe_video(self, clip: Clip, stretch: Stretch, samples: list[Sample], options: PartOptions) -> Visual:
-        pair = self.config.vision_config.temporal_patch_size
-        count = max(pair, len(samples))
-        settings = self.video_limits(options, count, pair) | timing(stretch, samples) | {"cap_pixels_per_frame": True}
-        inputs, text = self._probe("video", (count, 3), clip, options, settings)
-        return self._visual(
-            clip, options, samples, text, inputs["video_grid_thw"], float(inputs.get("second_per_grid_ts", [0])[0])
-        )
+        count = max(self.sizing.pair, len(samples))
+        width, height = size = self.frame_size(clip, options, count)
+        settings = timing(stretch, samples) | {"do_resize": False, "cap_pixels_per_frame": True}
+        inputs, text = self.probe("video", (count, 3, height, width), settings)
+        return self._visual(clip, options, samples, size, text, float(inputs.get("second_per_grid_ts", [0])[0]))
 
-    def video_limits(self, options: PartOptions, count: int, pair: int) -> dict[str, Any]:
-        """This processor's limits are on the pixels of the whole video."""
-        usual = self.processor.video_processor.size
-        most = options.total_pixels * pair if options.total_pixels else usual.longest_edge
-        padded = -(-count // pair) * pair
-        most = min(most, (options.max_pixels or most) * padded)
-        fewest = options.min_pixels * padded if options.min_pixels else usual.shortest_edge
-        # The processor raises its cap on one frame to 1.05 times `shortest_edge`, which would undo a low limit.
-        fewest = min(fewest, most) if options.min_pixels else min(fewest, int(most / count / 1.05))
-        return {"size": {"shortest_edge": max(1, fewest), "longest_edge": most}}
-
-    def _probe(
-        self, kind: str, lead: tuple[int, ...], media: Any, options: PartOptions, settings: dict[str, Any]
-    ) -> tuple[Any, str]:
-        if options.resized_width and options.resized_height:
-            factor = self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
-            exact = smart_resize(options.resized_height, options.resized_width, factor)
-            return self.probe(kind, (*lead, *exact), settings | {"do_resize": False})
-        return self.probe(kind, (*lead, media.height, media.width), settings)
+    def frame_size(self, clip: Clip, options: PartOptions, count: int) -> Size:
+        return self.sizing.qwen3_frame(clip, options, count, self.processor.video_processor.size)
 
     def _visual(
-        self, media: Any, options: PartOptions, samples: list[Sample], text: str, grid: Tensor, seconds: float
+        self, media: Any, options: PartOptions, samples: list[Sample], size: Size, text: str, seconds: float
     ) -> Visual:
-        vision, (pairs, rows, columns) = self.config.vision_config, grid[0].tolist()
-        size = (columns * vision.patch_size, rows * vision.patch_size)
-        pieces = [rows * columns // vision.spatial_merge_size**2] * pairs
-        pixels = size[0] * size[1] * vision.temporal_patch_size
-        return Visual(media, options, samples, size, text, pieces, pixels, {}, (pairs, rows, columns), seconds)
+        (width, height), patch, pair = size, self.config.vision_config.patch_size, self.sizing.pair
+        pairs = max(1, math.ceil(len(samples) / pair))
+        pieces, grid = [self.sizing.tokens(size)] * pairs, (pairs, height // patch, width // patch)
+        return Visual(media, options, samples, size, size, text, pieces, width * height * pair, {}, grid, seconds)
 
     def positions(self, prompt: Prompt) -> Tensor:
         ids = torch.from_numpy(prompt.ids).long()[None]
@@ -96,16 +86,16 @@ class Qwen3VLPrompter(Prompter):
 
 
 class Qwen25VLPrompter(Qwen3VLPrompter):
-    def video_limits(self, options: PartOptions, count: int, pair: int) -> dict[str, Any]:
-        """This processor's limits are on one frame."""
-        usual = self.processor.video_processor.size
-        most = min(options.max_pixels or usual.longest_edge, (options.total_pixels or 2**62) * pair // count)
-        return {
-            "size": {
-                "shortest_edge": min(options.min_pixels or usual.shortest_edge, int(most / 1.05)),
-                "longest_edge": most,
-            }
-        }
+    def frame_size(self, clip: Clip, options: PartOptions, count: int) -> Size:
+        return self.sizing.qwen2_frame(clip, options, count, self.processor.video_processor.size)
+
+
+class Qwen35Prompter(Qwen3VLPrompter):
+    thinking_tokens = 32_768
+
+    def advised_sampling(self, thinking: bool) -> str | None:
+        spread = "--temperature 1 --top-p 0.95" if thinking else "--temperature 0.7 --top-p 0.8"
+        return f"{spread} --top-k 20 --presence-penalty 1.5"
 
 
 class QwenEncoder(Encoder):
@@ -154,6 +144,11 @@ class QwenEncoder(Encoder):
 
 class Qwen3VL(Family):
     prompter_type = Qwen3VLPrompter
+    encoder_type = QwenEncoder
+
+
+class Qwen35(Family):
+    prompter_type = Qwen35Prompter
     encoder_type = QwenEncoder
 
 

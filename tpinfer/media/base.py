@@ -38,6 +38,8 @@ class Media:
     width: int
     height: int
     sources: list[Source]
+    #: The marks of the frames that this process has failed to decode.
+    damaged: frozenset[int] = frozenset()
 
 
 class Clip(Media):
@@ -45,6 +47,8 @@ class Clip(Media):
 
     duration: float
     samples: list[Sample]
+    #: Someone has chosen these frames, so all of them are shown unless an option says otherwise.
+    is_already_sampled = False
 
     def stretch(self, start: float | None, end: float | None) -> Stretch:
         start, end = start or 0.0, min(end or self.duration, self.duration)

@@ -9,10 +9,13 @@ import av
 from tpinfer.errors import InputError
 from tpinfer.media import limits
 from tpinfer.media.source import Source
+from tpinfer.media.timeline import RAW_STREAMS
 
-#: Demuxers that read the one file. Playlists (hls, dash, concat) are not among them. The audio formats are here so
-#: that such a file is reported as having no video.
-DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,ivf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,mp3,wav,flac,aac"
+#: Demuxers that read the one file. Playlists (hls, dash, concat) are not among them.
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,ivf,yuv4mpegpipe,nut,rm,wtv,dv"
+#: These are here so that such a file is reported as having no video.
+AUDIO = "mp3,wav,flac,aac"
+DEMUXERS = ",".join((CONTAINERS, *RAW_STREAMS, AUDIO))
 OPTIONS = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none", "max_pixels": str(limits.FRAME_PIXELS)}
 
 

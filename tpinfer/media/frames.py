@@ -40,10 +40,10 @@ class Animation(Clip):
 
 
 class FrameList(Clip):
-    def __init__(self, name: str, sources: list[Source], rate: float | None) -> None:
+    def __init__(self, name: str, sources: list[Source], rate: float | None, is_already_sampled: bool) -> None:
         if not sources:
             raise InputError(f"{name}: there are no pictures in it.")
-        self.name, self.sources = name, sources
+        self.name, self.sources, self.is_already_sampled = name, sources, is_already_sampled
         self.samples = [Sample(index / (rate or LIST_RATE), index) for index in range(len(sources))]
         self.duration = len(sources) / (rate or LIST_RATE)
         first = self._picture(0, check=True)

@@ -1,8 +1,10 @@
 """Still pictures, upright and in RGB."""
 
+import io
+import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pi_heif
@@ -21,6 +23,10 @@ Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.PICTURE_PIXELS)
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "TIFF", "GIF", "PPM", "JPEG2000")
 #: Further frames in any other format are depth maps, previews or pages, and not motion.
 ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
+#: Where one picture ends and another begins, as in a camera's Motion JPEG.
+SEAMS = {"JPEG": rb"\xff\xd9[\0\r\n]*+(?=\xff\xd8\xff)", "PNG": rb"IEND\xaeB`\x82(?=\x89PNG)"}
+#: A stream's second picture is looked for within this many bytes.
+SEAM_SEARCH_BYTES = 32 * 2**20
 
 
 @contextmanager
@@ -60,6 +66,17 @@ def open_picture(source: Source, check: bool = True) -> Picture | None:
         return Picture(source, check)
     except UnidentifiedImageError:
         return None
+
+
+def starts_a_stream(source: Source) -> bool:
+    """Whether another picture of its size follows. A photo's preview or depth map is smaller, or declared."""
+    with source.open() as file:
+        head = file.read(SEAM_SEARCH_BYTES)
+    with decoding(source) as first, suppress(OSError, Image.DecompressionBombError):
+        seam = re.search(SEAMS[first.format], head) if first.format in SEAMS and "mp" not in first.info else None
+        if seam:
+            return Image.open(io.BytesIO(head[seam.end() :]), formats=FORMATS).size == first.size
+    return False
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""A contact sheet: labelled thumbnails in a grid."""
+"""A contact sheet: labelled thumbnails in a grid, and under them one frame at its own size."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,9 @@ from tpinfer.errors import InputError
 SHEET_WIDTH, LABEL_HEIGHT, GAP = 2400, 20, 4
 
 
-def save_sheet(path: str, frames: Iterable[tuple[str, Image.Image]], count: int) -> None:
+def save_sheet(
+    path: str, frames: Iterable[tuple[str, Image.Image]], count: int, whole: tuple[str, Image.Image]
+) -> None:
     columns = math.ceil(math.sqrt(count))
     side = max(64, min(480, SHEET_WIDTH // columns))
     cells = [
@@ -24,8 +26,12 @@ def save_sheet(path: str, frames: Iterable[tuple[str, Image.Image]], count: int)
     ]
     width = max(side // 2, *(image.width for _, image in cells)) + GAP
     height = max(image.height for _, image in cells) + LABEL_HEIGHT + GAP
-    sheet = Image.new("RGB", (columns * width + GAP, math.ceil(count / columns) * height + GAP), "#202020")
+    (caption, frame), top = whole, math.ceil(count / columns) * height + GAP
+    size = max(columns * width, frame.width + GAP) + GAP, top + frame.height + LABEL_HEIGHT + GAP
+    sheet = Image.new("RGB", size, "#202020")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    sheet.paste(frame, (GAP, top))
+    draw.text((GAP, top + frame.height + 2), caption, "white", font)
     for index, (label, image) in enumerate(cells):
         x, y = GAP + index % columns * width, GAP + index // columns * height
         sheet.paste(image, (x, y))

@@ -4,6 +4,7 @@ import base64
 import binascii
 import hashlib
 import os
+import re
 import stat
 import tempfile
 import threading
@@ -127,6 +128,14 @@ def _spool(name: str, content: Iterable[bytes]) -> Source:
 def _check_size(name: str, size: int) -> None:
     if size > limits.DOWNLOAD_BYTES:
         raise InputError(f"{name}: larger than the download limit of {size_text(limits.DOWNLOAD_BYTES)}.")
+
+
+def frames_in_data_url(url: str) -> list[str]:
+    """vLLM's clients send a video as `data:video/jpeg;base64,FRAME,FRAME,...`. Empty for any other URL."""
+    header, _, payload = url.partition(",")
+    if not re.fullmatch(r"data:video/(jpe?g|png|webp);base64", header, re.IGNORECASE):
+        return []
+    return [f"{header},{frame}" for frame in payload.split(",") if frame.strip()]
 
 
 def _data_url(url: str) -> Source:

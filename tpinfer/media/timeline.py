@@ -12,8 +12,15 @@ import av
 
 from tpinfer.errors import InputError
 
+#: Frames with no container around them.
+RAW_STREAMS = (
+    *("h261", "h263", "h264", "hevc", "vvc", "m4v", "mpegvideo", "vc1", "obu", "av1", "dirac", "dnxhd"),
+    *("mjpeg", "mpjpeg", "jpeg_pipe", "png_pipe"),
+)
 #: Formats whose packets carry no presentation time, or only some of them do.
-UNTIMED = ("h264", "hevc", "m4v", "mpegvideo", "mpeg")
+UNTIMED = (*RAW_STREAMS, "mpeg")
+#: The longest line between the parts of a multipart stream.
+BOUNDARY_BYTES = 80
 
 
 @dataclass(frozen=True)
@@ -66,10 +73,10 @@ class Timeline:
 
     def _seek(self, container: Any, stream: Any, target: int | None) -> Iterator[Any]:
         """Some containers land after the time asked for, or between keyframes. Then ask for earlier and earlier."""
-        back = 0
+        back, earliest = 0, 0 if container.format.name == "avi" else -(2**62)  # an AVI refuses a time before its start
         while target is not None:
             with suppress(av.error.PermissionError, av.error.EOFError):
-                container.seek(target - back, stream=stream)
+                container.seek(max(earliest, target - back), stream=stream)
                 packets = container.demux()
                 key = next((p for p in packets if p.size and p.stream.index == stream.index and p.is_keyframe), None)
                 if key is not None and key.pts is not None and key.pts <= max(target, self.origin):
@@ -77,7 +84,19 @@ class Timeline:
             if self.seconds(target - back) < -60:
                 raise self.damaged(target)
             back = max(2 * back, int(1 / self.tick), 1)
-        return iter(container.demux())
+        return _multipart(container) if container.format.name == "mpjpeg" else iter(container.demux())
+
+
+def _multipart(container: Any) -> Iterator[Any]:
+    """FFmpeg takes the boundary after a camera's last picture for damage."""
+    end = 0
+    try:
+        for packet in container.demux():
+            end = (packet.pos or 0) + packet.size
+            yield packet
+    except av.InvalidDataError:
+        if container.size - end > BOUNDARY_BYTES:
+            raise
 
 
 class _Gaps:

@@ -1,10 +1,10 @@
 """Video files, sampled by their frames' own times. The header's frame count, rate and start play no part."""
 
-import heapq
 import itertools
 from bisect import bisect_right
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import av
@@ -13,8 +13,9 @@ from PIL.Image import Image
 
 from tpinfer.errors import InputError
 from tpinfer.media import limits
-from tpinfer.media.base import Clip, Sample, Stretch, between, even_times
+from tpinfer.media.base import EPSILON, Clip, Sample, Stretch, between, even_times
 from tpinfer.media.container import check_complete, demuxing
+from tpinfer.media.decoder import Cursor, Decoded, decode
 from tpinfer.media.display import Display, ToneMapper
 from tpinfer.media.source import Source
 from tpinfer.media.timeline import Timeline
@@ -23,6 +24,8 @@ from tpinfer.media.timeline import Timeline
 SHORT = 2000
 #: No codec moves a frame further than this from its place, so a listing is complete this many packets back.
 REORDER = 32
+#: Frames that cannot be decoded are put up with for this long in a row, and for this share of the video in all.
+LOST_SECONDS, LOST_SHARE = 1.0, 0.1
 
 
 class Video(Clip):
@@ -33,9 +36,7 @@ class Video(Clip):
         self.last_end = 0.0  # in seconds, over every stream
         with demuxing(source) as (container, stream):
             self.timeline = Timeline.of(self.name, container, stream)
-            origin, first = next(self._decode(container, stream, None), (0, None))
-            if first is None:
-                raise InputError(f"{self.name}: the video is truncated or damaged; it has no frame that decodes.")
+            origin, first = self._first_frame(container, stream)
             self.timeline = replace(self.timeline, origin=origin)
             self.display = Display(first, stream.sample_aspect_ratio)
         self.width, self.height = self.display.size
@@ -71,34 +72,38 @@ class Video(Clip):
         tone_mapper = ToneMapper()
         with demuxing(self.sources[0]) as (container, stream):
             stream.codec_context.thread_count = min(torch.get_num_threads(), 8)
-            frames, at, frame = self._decode(container, stream, None), self.timeline.origin, None
+            cursor = Cursor(self.timeline, partial(decode, self.timeline, container, stream, on_loss=self._lose))
             for sample in samples:
-                # Decoding on is cheaper than seeking, unless a keyframe lies between here and there.
-                if sample.keyframe > at and not self.timeline.in_order:
-                    frames, frame = self._decode(container, stream, sample.keyframe), None
-                while frame is None or at < sample.mark:
-                    at, frame = next(frames, (sample.mark + 1, None))
-                    if at > sample.mark:
-                        raise self.timeline.damaged(sample.mark)
-                yield self.display.show(frame, tone_mapper)
+                cursor.move_to(sample)
+                yield self.display.show(self._nearest(sample, cursor.before, cursor.after), tone_mapper)
 
-    def _decode(self, container: Any, stream: Any, target: int | None) -> Iterator[tuple[int, Any]]:
-        timeline, waiting, latest = self.timeline, list[int](), self.timeline.origin
-        own = ((mark, packet) for mark, packet in timeline.packets(container, stream, target) if mark is not None)
-        for mark, packet in itertools.chain(own, [(None, None)]):  # no packet drains the decoder
-            if mark is not None:
-                latest = mark
-                if timeline.in_order:
-                    heapq.heappush(waiting, mark)
-            try:
-                frames = stream.codec_context.decode(packet)
-            except av.FFmpegError:
-                raise timeline.damaged(latest) from None
-            for frame in frames:
-                shown = heapq.heappop(waiting) if waiting else frame.pts
-                if shown is None or frame.is_corrupt:
-                    raise timeline.damaged(latest)
-                yield shown, frame
+    def _nearest(self, sample: Sample, before: Decoded | None, after: Decoded | None) -> Any:
+        """The sample's own frame or, if a short stretch around it is lost, the nearest good one."""
+        if after and after.mark == sample.mark:
+            return after.frame
+        start = self.timeline.seconds(before.mark) if before else 0.0
+        end = self.timeline.seconds(after.mark) if after else self.duration
+        if not (before or after) or end - start > self._tolerated_loss() + 1 / self.rate + EPSILON:
+            raise self.timeline.damaged(sample.mark)
+        self._lose(sample.mark)
+        return min(filter(None, (before, after)), key=lambda good: abs(good.mark - sample.mark)).frame
+
+    def _tolerated_loss(self) -> float:
+        """In seconds. In a slide show, one frame is longer than that."""
+        return max(LOST_SECONDS, 2 / self.rate)
+
+    def _lose(self, mark: int) -> None:
+        self.damaged |= {mark}
+        if len(self.damaged) / self.rate > max(self._tolerated_loss(), LOST_SHARE * self.duration) + EPSILON:
+            raise self.timeline.damaged(mark)
+
+    def _first_frame(self, container: Any, stream: Any) -> Decoded:
+        """With the mark of the first that should be shown, which is earlier if that one is damaged."""
+        lost: list[int] = []
+        first = next(decode(self.timeline, container, stream, None, lost.append), None)
+        if first is None:
+            raise InputError(f"{self.name}: the video is truncated or damaged; it has no frame that decodes.")
+        return first._replace(mark=min([first.mark, *lost]))
 
     def _list_ends(self) -> None:
         timeline = self.timeline

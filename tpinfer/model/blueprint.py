@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from tpinfer import log
-from tpinfer.errors import InputError, first_line
+from tpinfer.errors import InputError, first_line, reading
 from tpinfer.kernels.weights import Packing
 from tpinfer.model import checkpoint, internals
 from tpinfer.model.blocks import find_blocks
@@ -35,7 +35,7 @@ def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
     try:
         raw = json.loads((files.folder / "config.json").read_bytes())
         kind = raw["model_type"]
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"The config.json of {files.name} is not JSON with a model_type: {error}.") from None
     if kind in ALTERNATIVES or (
         kind not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw)
@@ -111,9 +111,14 @@ class Blueprint:
             model = internals.build_empty(auto_class, copy.deepcopy(self.config), self.dtype, self.trust_remote_code)
         except ValueError as error:
             raise InputError(f"{self.files.name} is not a model that generates text: {first_line(error)}") from None
-        if (self.files.folder / "generation_config.json").exists():
-            model.generation_config = GenerationConfig.from_pretrained(self.files.folder)
+        if self.has_generation_config:
+            with reading(f"The generation_config.json of {self.files.name}"):
+                model.generation_config = GenerationConfig.from_pretrained(self.files.folder)
         return model
+
+    @property
+    def has_generation_config(self) -> bool:
+        return (self.files.folder / "generation_config.json").exists()
 
     @cached_property
     def pieces(self) -> dict[str, list[checkpoint.Piece]]:

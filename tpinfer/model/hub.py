@@ -28,7 +28,7 @@ class ModelFiles:
             return [self.folder / SINGLE]
         try:
             names = json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, RecursionError) as error:
             raise InputError(f"{self.folder / INDEX} is not an index of weights: {error}.") from None
         return [self.folder / name for name in sorted(set(names))]
 

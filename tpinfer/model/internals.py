@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -120,12 +120,19 @@ def rebind_forward(module: nn.Module, replacements: Mapping[str, Any]) -> None:
     module.forward = MethodType(rebound, module)
 
 
-def text_marker(tokenizer: Any, template: str, placeholders: Iterable[str]) -> Callable[[Any], Any]:
-    """A function that marks control tokens in user text, for `sanitize_control_tokens` to encode as plain text."""
-    pattern, _ = chat_template_utils._get_control_token_patterns(
-        (*tokenizer._get_control_tokens(template), *placeholders)
-    )
-    return lambda value: chat_template_utils.mark_control_tokens(value, pattern)
+def control_tokens(tokenizer: Any, template: str) -> tuple[str, ...]:
+    """The special tokens, and other added ones that the template writes."""
+    return tokenizer._get_control_tokens(template)
+
+
+def template_variables(template: str) -> frozenset[str]:
+    return chat_template_utils._get_template_variables(template)
+
+
+def encode_piece(tokenizer: Any, text: str, as_text: bool) -> list[int]:
+    """From the middle of a prompt, so that SentencePiece adds no space. `as_text` spells out any added token."""
+    newline_ids = tokenizer.encode("\n", add_special_tokens=False)
+    return chat_template_utils._encode_chat_piece(tokenizer, text, as_text, newline_ids)
 
 
 def process(processor: Any, kind: str, media: Any, **settings: Any) -> tuple[Any, str]:

@@ -1,64 +1,29 @@
 """What would make a job fit, or how much more would. Every figure given has been planned and found to fit."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from tpinfer.errors import DoesNotFit, InputError
-from tpinfer.families.base import Family
-from tpinfer.families.compose import compose, describe_one
-from tpinfer.families.messages import Turn
-from tpinfer.families.prompt import Prompt, Visual
+from tpinfer.errors import DoesNotFit
+from tpinfer.families.remarks import shown_text
 from tpinfer.log import plural, size_text
 from tpinfer.media import Clip, Sample
 from tpinfer.media.base import Stretch, even_times
 from tpinfer.model.partition import most_ranks
-from tpinfer.options import EngineOptions, Sampling
-from tpinfer.planner.job import context_limit, size_job
-from tpinfer.planner.memory import Plan, make_plan
-from tpinfer.planner.target import Target
+from tpinfer.planner.case import Case, largest
+from tpinfer.planner.job import context_limit
+from tpinfer.planner.memory import Plan
+from tpinfer.planner.video_budget import fullest
 
 SMALLEST_PIXELS = 32 * 32
 
 
-@dataclass(frozen=True)
-class Case:
-    """A job on a target, which can be varied and planned again."""
-
-    family: Family
-    target: Target
-    options: EngineOptions
-    sampling: Sampling
-    prompt: Prompt | int
-    turns: Sequence[Turn] = ()
-    max_num_seqs: int = 1
-
-    def plan(self) -> Plan:
-        job = size_job(self.family, self.prompt, self.sampling, self.options, self.target.cuda, self.max_num_seqs)
-        return make_plan(self.family, job, self.target)
-
-    @property
-    def visuals(self) -> list[Visual]:
-        return [] if isinstance(self.prompt, int) else self.prompt.visuals
-
-    def with_media(self, change: Callable[[Visual], tuple[Any, Any]]) -> "Case":
-        """`change` gives each visual's new media and options."""
-        pictures = sum(not visual.samples for visual in self.visuals)
-        visuals = [describe_one(self.family.prompter, *change(visual), pictures) for visual in self.visuals]
-        return replace(self, prompt=compose(self.family.prompter, self.turns, visuals))
-
-    def with_media_option(self, **values: Any) -> "Case":
-        return self.with_media(lambda visual: (visual.media, visual.options.updated(values)))
-
-    def require_fit(self) -> Plan:
-        plan = self.plan()
-        if plan.fits or (self.options.skip_memory_check and plan.job.answer_tokens):
-            return plan
-        override = (
-            ["Part of this is an estimate; --skip-memory-check runs it anyway."] if plan.job.answer_tokens else []
-        )
-        raise DoesNotFit(" ".join([*advise(self), *override]))
+def require_fit(case: Case) -> Plan:
+    plan = case.plan()
+    if plan.fits or (case.options.skip_memory_check and plan.job.answer_tokens):
+        return plan
+    override = ["Part of this is an estimate; --skip-memory-check runs it anyway."] if plan.job.answer_tokens else []
+    raise DoesNotFit(" ".join([*advise(case), *override]))
 
 
 def advise(case: Case) -> list[str]:
@@ -92,30 +57,34 @@ def _remedies(case: Case, plan: Plan) -> list[str]:
         if replace(case, target=case.target.with_ranks(ranks)).plan().fits:
             lines.append(f"It fits on {plural(ranks, 'GPU' if case.target.cuda else 'rank')}.")
             break
-    if count := _largest(1, case.max_num_seqs - 1, lambda count: replace(case, max_num_seqs=count)):
+    if count := largest(1, case.max_num_seqs - 1, lambda count: replace(case, max_num_seqs=count)):
         lines.append(f"It fits with --max-num-seqs {count}.")
     if not _with_context(case, 2).plan().fits:  # the weights alone are too much
         return lines
-    if videos := [visual for visual in case.visuals if visual.samples]:
+    if videos := case.videos:
         now = max(case.family.prompter.frame_rate(visual.options) for visual in videos)
-        if fps := _largest(0.001, now, lambda fps: case.with_media_option(fps=fps), whole=False):
+        if fps := largest(0.001, now, lambda fps: case.with_media_option(videos, fps=fps), whole=False):
             lines.append(f"It fits with --fps {fps:g}.")
+        if fitted := fullest(case, videos):
+            lines.append(f"It fits with --video-tokens {fitted.videos[0].options.video_tokens}.")
     if case.visuals:
         now = max(max(visual.pixels, visual.media.width * visual.media.height) for visual in case.visuals)
-        if pixels := _largest(SMALLEST_PIXELS, now, lambda pixels: case.with_media_option(max_pixels=pixels)):
+        if pixels := largest(
+            SMALLEST_PIXELS, now, lambda pixels: case.with_media_option(case.visuals, max_pixels=pixels)
+        ):
             lines.append(f"It fits with --max-pixels {pixels}.")
     if case.options.max_model_len:
-        if tokens := _largest(
+        if tokens := largest(
             plan.job.prompt_tokens + 1,
             plan.job.num_slots,
             lambda n: replace(case, options=replace(case.options, max_model_len=n)),
         ):
             lines.append(f"It fits with --max-model-len {tokens}.")
-    elif tokens := _largest(
-        1, plan.job.answer_tokens, lambda n: replace(case, sampling=replace(case.sampling, max_tokens=n))
+    elif tokens := largest(
+        1, plan.job.answer_tokens, lambda n: replace(case, request=replace(case.request, max_tokens=n))
     ):
         lines.append(f"It fits with --max-tokens {tokens}.")
-    if chunk := _largest(
+    if chunk := largest(
         16,
         plan.job.max_num_batched_tokens,
         lambda n: replace(case, options=replace(case.options, max_num_batched_tokens=n)),
@@ -127,22 +96,38 @@ def _remedies(case: Case, plan: Plan) -> list[str]:
 
 
 def _headroom(case: Case) -> list[str]:
-    videos = [visual for visual in case.visuals if visual.samples]
-    if len(videos) != 1:
-        return [_longest_context(case)]
-    video, whole = videos[0], replace(videos[0].options, video_start=None, video_end=None)
+    return [*_sharpest(case), *_longest_video(case), _longest_context(case)]
+
+
+def _sharpest(case: Case) -> list[str]:
+    if not case.videos or not (fitted := fullest(case, case.videos)):
+        return []
+    lines = []
+    for now, best in zip(case.videos, fitted.videos):
+        if best.num_tokens > now.num_tokens:
+            lines.append(f"With --video-tokens max, {best.media.name} would be {shown_text(best)}.")
+        elif not (now.options.total_pixels or now.options.max_pixels):  # or else those are the limit
+            lines.append(f"No larger --video-tokens that fits would show more of {now.media.name}.")
+    return lines
+
+
+def _longest_video(case: Case) -> list[str]:
+    if len(case.videos) != 1 or case.videos[0].options.video_tokens:  # a budget holds at any length
+        return []
+    [video] = case.videos
+    whole = replace(video.options, video_start=None, video_end=None)
 
     def lasting(seconds: float) -> Case:
-        return case.with_media(lambda v: (_Imagined(v.media, seconds), whole) if v is video else (v.media, v.options))
+        return case.with_media([video], lambda _: (_Imagined(video.media, seconds), whole))
 
     frames = case.family.prompter.frame_limit(whole)
     longest = math.ceil(frames / case.family.prompter.frame_rate(whole))
-    seconds = _largest(1, longest, lasting)
+    seconds = largest(1, longest, lasting)
     if seconds == longest:
         line = f"A video like this would fit at any length: past {longest:,} s it stays at {frames} frames."
     else:
         line = f"A video like this would fit up to {seconds:,} s." if seconds else "A longer video would not fit."
-    return [line, _longest_context(case)]
+    return [line]
 
 
 def _with_context(case: Case, tokens: int) -> Case:
@@ -151,30 +136,9 @@ def _with_context(case: Case, tokens: int) -> Case:
 
 def _longest_context(case: Case) -> str:
     limit, _ = context_limit(case.family, replace(case.options, max_model_len=None, max_total_tokens=None))
-    tokens = _largest(2, limit, lambda tokens: _with_context(case, tokens))
+    tokens = largest(2, limit, lambda tokens: _with_context(case, tokens))
     whole = ", all that the model has" if tokens == limit else ""
     return f"The longest context of text that fits is {tokens:,} tokens{whole}."
-
-
-def _largest(low: float, high: float, vary: Callable[[Any], Case], whole: bool = True) -> Any:
-    """The largest value found to fit, to two digits unless it is `high` itself, or None."""
-
-    def fits(value: float) -> bool:
-        try:
-            return vary(value).plan().fits
-        except InputError:
-            return False
-
-    if low > high or not fits(low):
-        return None
-    if fits(high):
-        return high
-    while True:
-        middle = float(f"{math.sqrt(low * high):.2g}")
-        middle = int(middle) if whole else middle
-        if not low < middle < high:
-            return low
-        low, high = (middle, high) if fits(middle) else (low, middle)
 
 
 class _Imagined(Clip):

@@ -8,14 +8,18 @@ from tpinfer.families.base import Family
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.options import EngineOptions, Sampling
 
-ANSWER_TOKENS, THINKING_TOKENS = 1024, 8192
+ANSWER_TOKENS = 1024
+#: What a thinking model is sure of. Its answer may grow past that, as far as there is memory.
+PLANNED_THINKING_TOKENS = 8192
 GPU_CHUNK, CPU_CHUNK = 2048, 512
 
 
 @dataclass(frozen=True)
 class Job:
     prompt_tokens: int
+    #: What is planned for the answer, and what would be in a longer context.
     answer_tokens: int
+    wanted_answer_tokens: int
     #: Tokens that the cache must be able to hold for this request.
     num_slots: int
     max_num_batched_tokens: int
@@ -36,6 +40,8 @@ def context_limit(family: Family, options: EngineOptions) -> tuple[int, str]:
     if rope.get("rope_type") == "longrope":
         # Past this length the frequencies change for every token, those already in the cache too.
         limit, why = rope["original_max_position_embeddings"], "the context within which tpinfer runs longrope"
+    elif rope.get("rope_type") == "yarn" and rope.get("factor"):
+        limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
     if options.max_model_len and options.max_model_len > limit:
         raise DoesNotFit(f"--max-model-len {options.max_model_len:,} is past {why}, {limit:,} tokens.")
     if options.max_model_len:
@@ -45,6 +51,12 @@ def context_limit(family: Family, options: EngineOptions) -> tuple[int, str]:
     return limit, why
 
 
+def _planned_answer_tokens(thinking: bool, thinking_budget: int | None) -> int:
+    if not thinking:
+        return ANSWER_TOKENS
+    return PLANNED_THINKING_TOKENS if thinking_budget is None else thinking_budget + ANSWER_TOKENS
+
+
 def size_job(
     family: Family, prompt: Prompt | int, sampling: Sampling, options: EngineOptions, cuda: bool, max_num_seqs: int = 1
 ) -> Job:
@@ -52,11 +64,12 @@ def size_job(
     tokens, visuals, thinking = (
         (prompt, [], False) if isinstance(prompt, int) else (len(prompt), prompt.visuals, prompt.thinking)
     )
-    wanted = sampling.max_tokens or (THINKING_TOKENS if thinking else ANSWER_TOKENS)
+    wanted = sampling.max_tokens or _planned_answer_tokens(thinking, sampling.thinking_budget)
     answer = max(0, min(wanted, context_limit(family, options)[0] - tokens))
     return Job(
         prompt_tokens=tokens,
         answer_tokens=answer,
+        wanted_answer_tokens=wanted,
         num_slots=max(tokens + answer, options.max_model_len or 0),
         max_num_batched_tokens=max_num_batched_tokens(options, cuda),
         visuals=tuple(visuals),

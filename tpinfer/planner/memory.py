@@ -22,6 +22,8 @@ GRAPH_POOL_BYTES, TAPE_BYTES = 256 * MIB, 16 * MIB
 CUDA_WORKSPACE_BYTES, NCCL_BYTES = 512 * MIB, 384 * MIB
 #: The share of a card that a growing cache leaves free, against fragmentation and errors in the estimates.
 HELD_BACK = 0.05
+#: Rows of logits that are sampled at once, and what sorting and summing takes for each of their tokens.
+SAMPLED_ROWS, SAMPLING_BYTES = 16, 48
 #: On CPU: library code that is paged in by running, thread stacks, and the allocator's slack.
 HOST_RUNTIME_BYTES = 80 * MIB
 #: The part of the checkpoint that is mapped while loading.
@@ -71,6 +73,12 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.memory_fits and self.job.answer_tokens > 0
+
+    @property
+    def has_room(self) -> bool:
+        """It fits with nothing given up, and with a margin for the estimates."""
+        is_whole = self.job.answer_tokens == self.job.wanted_answer_tokens and self.graphs == self.job.graphs
+        return is_whole and all(_growth_bytes(rank, self.target) >= 0 for rank in self.ranks)
 
     @property
     def graphs(self) -> bool:
@@ -159,7 +167,7 @@ def _activation_bytes(family: Family, job: Job, cuda: bool, shares: Sequence[Sha
         for share in shares
     )
     residual = work.tokens * text.hidden_size * (5 * item + 4)
-    logits = text.vocab_size * (job.max_num_seqs * (2 * item + 4) + 32)
+    logits = text.vocab_size * (job.max_num_seqs * 2 * item + min(job.max_num_seqs, SAMPLED_ROWS) * SAMPLING_BYTES)
     return widest + residual + logits
 
 
@@ -169,7 +177,7 @@ def _vision_bytes(family: Family, job: Job, target: Target, rank: int) -> int:
         return 0
     row = family.encoder.depth * family.config.get_text_config().hidden_size * family.blueprint.dtype.itemsize
     piece_tokens = max(max(visual.pieces) for visual in job.visuals)
-    chunk_tokens = _step_tokens(job, sum(sum(visual.pieces) for visual in job.visuals))
+    chunk_tokens = _step_tokens(job, sum(visual.num_tokens for visual in job.visuals))
     # Pieces are dealt in turn. A reused prefix can shift the deal, so any rank may get any piece.
     dealt = [visual for visual in job.visuals for _ in visual.pieces][rank :: target.ranks]
     own = {id(visual): visual for visual in (dealt if job.max_num_seqs == 1 else job.visuals)}.values()

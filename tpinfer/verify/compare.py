@@ -77,7 +77,7 @@ def run_stock(family: Family, model: Any, prompt: Prompt, trace: Trace) -> Stock
 
 def _stock_features(family: Family, model: Any, prompt: Prompt, dtype: torch.dtype) -> Tensor:
     pieces = []
-    for visual in prompt.visuals:
+    for visual in prompt.placed_visuals:
         for tokens, inputs in zip(visual.pieces, family.encoder.pixels(visual, range(len(visual.pieces)))):
             inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
             pieces.append(family.encoder.encode(model, visual, inputs)[:tokens])

@@ -14,6 +14,7 @@ from torch import Tensor
 from tpinfer.engine.client import Client
 from tpinfer.engine.core import Core
 from tpinfer.engine.requests import Request
+from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.vision import VisionFeed
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.layers import KINDS
@@ -80,11 +81,11 @@ def _forcing_the_end(request: Request) -> Request:
 def _logits(client: Client, request: Request) -> Tensor:
     """From a core of its own, which has no prefix to reuse."""
     with closing(Core(client.core.runner, CHUNK, safer_dtypes=[])) as core:
-        core.add((0, 0), request)
+        core.add(RequestId(0, 0), request)
         while not core.outbox or not core.outbox[-1].is_last:
             core.step()
     last = core.outbox[-1]
     if last.error:
         raise last.error
-    rows = last.completion.forced_logits if last.completion else []
+    rows = last.completions[0].forced_logits
     return torch.stack(rows) if rows else torch.empty(0)

@@ -1,0 +1,92 @@
+import json
+import random
+
+import pytest
+
+from tests.support.engines import family_of, prompt_of
+from tpinfer.engine.requests import Request
+from tpinfer.engine.transcript import Transcript
+from tpinfer.options import Sampling
+
+PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}, "tags": {"type": "array"}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PARAMETERS}}}]
+JSON_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
+XML_CALL = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\n  007\nb\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+    '<parameter=tags>\n["a"]\n</parameter>\n</function>\n</tool_call>'
+)
+
+
+@pytest.fixture(scope="module")
+def transcribe(moe):
+    family = family_of(moe)
+
+    def run(generated, thinking=False, tools=None, **sampling):
+        prompt = prompt_of(family, "Hi")
+        object.__setattr__(prompt, "thinking", thinking)
+        transcript = Transcript(family.prompter, Request(prompt, None, Sampling(**sampling), 0, 0, False, tools=tools))
+        ids, deltas = family.prompter.tokenizer.encode(generated), []
+        for count, token in enumerate(ids, 1):
+            deltas.append(transcript.add(token, last=count == len(ids)))
+            if transcript.is_stopped:
+                break
+        assert tuple(map("".join, zip(*deltas))) == (transcript.reasoning.text, transcript.answer.text)
+        return transcript
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("thinking", "generated", "reasoning", "answer"),
+    [
+        (True, "Hm, é.\n</think>\n\nA cat 🐈\n", "Hm, é.", "A cat 🐈"),
+        (False, "<think>\nHm.</think> Yes", "Hm.", "Yes"),
+        (True, "Still going", "Still going", ""),
+        (False, "The tag </think> or <think> is text", "", "The tag </think> or <think> is text"),
+    ],
+)
+def test_reasoning_is_kept_apart_and_characters_stream_whole(thinking, generated, reasoning, answer, transcribe):
+    transcript = transcribe(generated, thinking)
+    assert (transcript.reasoning.text, transcript.answer.text) == (reasoning, answer)
+
+
+def test_no_part_of_a_stop_text_is_streamed_and_nothing_else_is_lost(transcribe):
+    chance = random.Random(0)
+    for _ in range(300):
+        text = "x" + "".join(chance.choices("ab é\n", k=12))
+        stop = "".join(chance.choices("ab é\n", k=chance.randint(1, 3)))
+        transcript = transcribe(text, stop=[stop, "never"])
+        assert (transcript.answer.text, transcript.is_stopped) == (text.partition(stop)[0].rstrip(), stop in text)
+
+
+def test_a_stop_leaves_reasoning_alone_and_can_be_a_special_token(transcribe):
+    transcript = transcribe("a.\nb</think>\n\nc\nd", thinking=True, stop="\n")
+    assert (transcript.reasoning.text, transcript.answer.text) == ("a.\nb", "c")
+    assert transcribe("a</img>b", stop="</img>").answer.text == "a"
+
+
+def test_json_and_xml_calls_leave_the_text_and_get_the_declared_types(transcribe):
+    transcript = transcribe(f"Let me see.\n{JSON_CALL}\n{XML_CALL}<|im_end|>", tools=TOOLS)
+    assert transcript.answer.text == "Let me see."
+    assert [
+        (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in transcript.tool_calls
+    ] == [
+        ("weather", {"city": "Oslo", "days": 2}),
+        ("weather", {"city": "  007\nb", "days": 2, "tags": ["a"]}),
+    ]
+    assert len({call["id"] for call in transcript.tool_calls}) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        JSON_CALL[:-5],
+        JSON_CALL.replace("}}", "}"),
+        XML_CALL.replace("</parameter>", "", 1),
+        "<tool_call>[1]</tool_call>",
+        "a <tool",
+    ],
+)
+def test_a_malformed_call_stays_in_the_text(text, transcribe):
+    transcript = transcribe(text, tools=TOOLS)
+    assert (transcript.answer.text, transcript.tool_calls) == (text, [])

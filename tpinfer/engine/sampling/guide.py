@@ -1,0 +1,115 @@
+"""Which tokens may come next: those of a grammar, after reasoning that is free but for its budget."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from torch import Tensor
+
+from tpinfer import log
+from tpinfer.errors import InputError, TpinferError, first_line, reading
+from tpinfer.families.prompt import Prompt
+from tpinfer.families.prompter import Prompter
+
+
+class GrammarCompiler:
+    def __init__(self, prompter: Prompter) -> None:
+        self.prompter = prompter
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        """It takes a second or so, and is made only if a request needs it."""
+        prompter = self.prompter
+        with reading(f"For structured output, the tokenizer of {prompter.name}"):
+            size = max(prompter.vocab_size, len(prompter.tokenizer))
+            return LLTokenizer(prompter.tokenizer.backend_tokenizer.to_str(), size, sorted(prompter.end_tokens))
+
+    def compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary, grammar, log_level=2 if log.verbose else 0)
+        matcher.compute_bitmask()  # the first is the slowest, and shows whether any answer fits
+        if matcher.is_error():
+            raise InputError(f"The answer's form cannot be enforced: {_cause(matcher)}")
+        return matcher
+
+
+class Guide:
+    """One sequence's. A mask has a bit for each token, the lowest bit first."""
+
+    def __init__(self, prompter: Prompter, prompt: Prompt, matcher: LLMatcher | None, budget: int | None) -> None:
+        self.prompter, self.matcher, self.budget = prompter, matcher and matcher.deep_copy(), budget
+        self.opener, self.closer = prompter.think_ids or (-1, -1)
+        self.is_thinking = False
+        self.may_open = bool(prompter.think_ids) and prompt.may_think and not prompt.thinking
+        self.num_thought = 0
+        self.forced: deque[int] = deque()
+        #: After reasoning that was closed for it, the model has to say something.
+        self.must_answer = False
+        if prompter.think_ids and prompt.thinking:
+            self._open()
+
+    def allowed(self) -> np.ndarray | None:
+        """None for every token."""
+        if self.forced:
+            return self._mask_of([self.forced[0]])
+        if self.is_thinking:  # an end token here would leave no answer
+            return ~self._mask_of(self.prompter.end_tokens)
+        if self.matcher:
+            mask = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)[: self._mask_bytes]
+            if self.matcher.is_error():
+                raise TpinferError(f"The answer's form could not be kept: {_cause(self.matcher)}")
+            return mask | self._mask_of([self.opener]) if self.may_open else mask
+        return ~self._mask_of([*self.prompter.end_tokens, self.opener, self.closer]) if self.must_answer else None
+
+    def append(self, token_id: int) -> None:
+        may_open, self.may_open = self.may_open, False
+        was_forced = bool(self.forced) and self.forced.popleft() == token_id
+        if may_open and token_id == self.opener:
+            self._open()
+        elif self.is_thinking and token_id == self.closer:
+            self.is_thinking, self.must_answer = False, was_forced
+            if was_forced or self.matcher:
+                self.forced.extend(self.prompter.after_thinking)
+        elif self.is_thinking:
+            self.num_thought += 1
+            self._close_if_spent()
+        elif not was_forced:
+            self.must_answer = False
+            if self.matcher:
+                self.matcher.consume_token(token_id)
+
+    def _open(self) -> None:
+        self.is_thinking = True
+        self._close_if_spent()
+
+    def _close_if_spent(self) -> None:
+        if self.num_thought == self.budget:
+            self.forced.append(self.closer)
+
+    @property
+    def _mask_bytes(self) -> int:
+        return (self.prompter.vocab_size + 7) // 8
+
+    def _mask_of(self, token_ids: Iterable[int]) -> np.ndarray:
+        mask = np.zeros(self._mask_bytes, np.uint8)
+        for token_id in token_ids:
+            if token_id < self.prompter.vocab_size:
+                mask[token_id // 8] |= 1 << token_id % 8
+        return mask
+
+
+def apply_masks(scores: Tensor, masks: Sequence[np.ndarray | None]) -> None:
+    """In place, on [rows, vocabulary]. Bits go to the device, and are unpacked there."""
+    if (some := next((mask for mask in masks if mask is not None), None)) is None:
+        return
+    host = np.stack([np.full_like(some, 255) if mask is None else mask for mask in masks])
+    packed = torch.from_numpy(host).to(scores.device, non_blocking=True).int()
+    bits = torch.arange(256, device=scores.device)[:, None] >> torch.arange(8, device=scores.device) & 1
+    added_by_byte = bits.float().log()  # [256, 8], of 0 and minus infinity
+    scores += added_by_byte.index_select(0, packed.view(-1)).view(len(scores), -1)[:, : scores.shape[1]]
+
+
+def _cause(matcher: LLMatcher) -> str:
+    return first_line(ValueError(matcher.get_error()))

@@ -1,0 +1,59 @@
+"""Logit biases and penalties. They touch few tokens, so they are applied by index and not over the vocabulary."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tpinfer.options import Sampling
+
+
+class Penalties:
+    """One sequence's. A score gets its bias, is scaled if its token has been seen, and then has a shift added."""
+
+    def __init__(self, sampling: Sampling, prompt_ids: np.ndarray) -> None:
+        self.presence, self.frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0
+        self.repetition = sampling.repetition_penalty or 1.0
+        #: For each token that is touched: its place in the arrays, and its (bias, scale, shift).
+        self.places: dict[int, int] = {}
+        self.token_ids, self.terms = array("q"), array("f")
+        self.in_answer: set[int] = set()
+        for token_id, bias in (sampling.logit_bias or {}).items():
+            self.terms[self._place(token_id)] = bias
+        for token_id in np.unique(prompt_ids).tolist() if self.repetition != 1 else ():
+            self.terms[self._place(token_id) + 1] = self.repetition
+
+    @staticmethod
+    def are_needed(sampling: Sampling) -> bool:
+        repeats = sampling.repetition_penalty not in (None, 1)
+        return bool(repeats or sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias)
+
+    def append(self, token_id: int) -> None:
+        place = self._place(token_id)
+        self.terms[place + 1] = self.repetition
+        self.terms[place + 2] -= self.frequency + (0 if token_id in self.in_answer else self.presence)
+        self.in_answer.add(token_id)
+
+    def _place(self, token_id: int) -> int:
+        if token_id not in self.places:
+            self.places[token_id] = len(self.terms)
+            self.token_ids.append(token_id)
+            self.terms.extend((0.0, 1.0, 0.0))
+        return self.places[token_id]
+
+
+def apply_penalties(scores: Tensor, rows: Sequence[Penalties | None]) -> None:
+    """In place, on [rows, vocabulary]."""
+    touched = [(row, own) for row, own in enumerate(rows) if own and own.token_ids]
+    if not touched:
+        return
+    host_indices = np.concatenate([np.array(own.token_ids) + row * scores.shape[1] for row, own in touched])
+    host_terms = np.concatenate([np.array(own.terms) for _, own in touched]).reshape(-1, 3)
+    indices, terms = (
+        torch.from_numpy(host).to(scores.device, non_blocking=True) for host in (host_indices, host_terms)
+    )
+    bias, scale, shift = terms.unbind(1)
+    biased = scores.view(-1)[indices] + bias
+    scores.view(-1)[indices] = torch.where(biased < 0, biased * scale, biased / scale) + shift

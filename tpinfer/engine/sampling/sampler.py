@@ -1,0 +1,144 @@
+"""Draws a token for every row of a step together, without reading the device. No row's draw depends on another's."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tpinfer.engine.sampling.guide import Guide, apply_masks
+from tpinfer.engine.sampling.penalties import Penalties, apply_penalties
+from tpinfer.errors import TpinferError, first_line
+from tpinfer.options import Sampling
+from tpinfer.planner.memory import SAMPLED_ROWS
+
+#: Stands for a log-probability of minus infinity, which JSON lacks.
+LOWEST_LOGPROB = -9999.0
+
+
+class Sampler:
+    """One sequence's settings and state."""
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt_ids: np.ndarray,
+        sample: int = 0,
+        guide: Guide | None = None,
+        processors: Sequence[Callable[..., Any]] = (),
+    ) -> None:
+        self.sampling, self.guide, self.processors = sampling, guide, processors
+        self.random = random.Random(f"{sampling.seed}/{sample}" if sample else sampling.seed)
+        self.penalties = Penalties(sampling, prompt_ids) if Penalties.are_needed(sampling) else None
+        self.token_ids: list[int] = prompt_ids.tolist() if processors else []
+        #: Why it could not draw. Its token is then NaN.
+        self.error: TpinferError | None = None
+
+    def append(self, token_id: int) -> None:
+        if self.penalties:
+            self.penalties.append(token_id)
+        if self.guide:
+            self.guide.append(token_id)
+        if self.processors:
+            self.token_ids.append(token_id)
+
+    def allowed(self) -> np.ndarray | None:
+        try:
+            return self.guide.allowed() if self.guide else None
+        except TpinferError as error:
+            self.error = error
+            return None
+
+    def process(self, scores: Tensor) -> None:
+        """In place, on [1, vocabulary]."""
+        input_ids = torch.tensor([self.token_ids], device=scores.device)
+        for processor in self.processors:
+            try:
+                scores.copy_(processor(input_ids, scores))
+            except Exception as error:
+                self.error = TpinferError(f"A logits processor failed: {type(error).__name__}: {first_line(error)}")
+
+    def num_candidates(self, vocab_size: int) -> int | None:
+        """How many of the likeliest tokens it needs in order, which is 0 if it takes any. None if it is greedy."""
+        top_k, top_p = self.sampling.top_k or 0, self.sampling.top_p or 1.0
+        if not self.sampling.temperature:
+            return None
+        if top_k > 0:
+            return min(top_k, vocab_size)
+        return vocab_size if top_p < 1 else 0
+
+
+def sample(logits: Tensor, samplers: Sequence[Sampler], num_top: int = 0) -> Tensor:
+    """For each row: its token, that token's log-probability, and then `num_top` token ids and their log-probabilities.
+
+    Log-probabilities are from before any adjustment. A NaN or infinite logit makes them NaN or infinite.
+    """
+    starts = range(0, len(samplers), SAMPLED_ROWS)
+    return torch.cat(
+        [_sample(logits[at : at + SAMPLED_ROWS], samplers[at : at + SAMPLED_ROWS], num_top) for at in starts]
+    )
+
+
+def _sample(logits: Tensor, samplers: Sequence[Sampler], num_top: int) -> Tensor:
+    masks = [sampler.allowed() for sampler in samplers]  # on the host, while a GPU is still in the forward pass
+    scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)  # [rows, vocabulary]
+    normalizer = scores.logsumexp(1, keepdim=True)
+    top = []
+    if num_top:
+        top_scores, top_ids = scores.topk(num_top)
+        top = [top_ids.float(), (top_scores - normalizer).clamp(min=LOWEST_LOGPROB)]
+
+    apply_penalties(scores, [sampler.penalties for sampler in samplers])
+    for row, sampler in enumerate(samplers):
+        if sampler.processors:
+            sampler.process(scores[row : row + 1])
+    apply_masks(scores, masks)
+    for row, sampler in enumerate(samplers):
+        if sampler.error:
+            scores[row].fill_(math.nan)
+
+    token_ids = _choose(scores, samplers)  # [rows, 1]
+    is_drawn = scores.gather(1, token_ids).isfinite()
+    logprobs = logits.gather(1, token_ids).float() - normalizer
+    return torch.cat([token_ids.float().masked_fill(~is_drawn, math.nan), logprobs, *top], dim=1)
+
+
+def _choose(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    """Rows are grouped by their number of candidates, since a larger `topk` could break a tie another way."""
+    groups = defaultdict(list)
+    for row, sampler in enumerate(samplers):
+        groups[sampler.num_candidates(scores.shape[1])].append(row)
+    if len(groups) == 1:
+        return _draw(scores, samplers, *groups)
+    token_ids = scores.new_empty((len(scores), 1), dtype=torch.long)
+    for num_candidates, rows in groups.items():
+        indices = torch.tensor(rows).to(scores.device, non_blocking=True)
+        token_ids[indices] = _draw(scores[indices], [samplers[row] for row in rows], num_candidates)
+    return token_ids
+
+
+def _draw(scores: Tensor, samplers: Sequence[Sampler], num_candidates: int | None) -> Tensor:
+    if num_candidates is None:
+        return scores.argmax(1, keepdim=True)
+    settings = [
+        (own.sampling.temperature, own.sampling.top_p or 1.0, own.sampling.min_p or 0.0, own.random.random())
+        for own in samplers
+    ]
+    columns = torch.tensor(settings, dtype=torch.float64).to(scores.device, non_blocking=True)
+    temperature, top_p, min_p, uniform = columns.split(1, dim=1)  # each [rows, 1]
+    candidate_ids = None
+    if num_candidates:
+        scores, candidate_ids = scores.topk(num_candidates)
+    weights = (scores - scores.amax(1, keepdim=True)).double().div_(temperature).exp_()  # the likeliest has 1
+    if candidate_ids is not None:
+        weights.masked_fill_(weights.cumsum(1).sub_(weights) >= top_p * weights.sum(1, keepdim=True), 0)
+        # In token order, so that rounding which swaps two near ties does not change the sample.
+        candidate_ids, order = candidate_ids.sort()
+        weights = weights.gather(1, order)
+    reach = weights.masked_fill_(weights < min_p, 0).cumsum(1)
+    index = torch.searchsorted(reach, reach[:, -1:] * uniform, right=True).clamp(max=reach.shape[1] - 1)
+    return index if candidate_ids is None else candidate_ids.gather(1, index)

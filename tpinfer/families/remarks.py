@@ -1,0 +1,81 @@
+"""Lines on what the model is shown, and on options that change nothing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tpinfer import log
+from tpinfer.families.prompt import Visual
+from tpinfer.families.prompter import Prompter
+from tpinfer.families.visuals import describe_one
+from tpinfer.options import flag
+
+#: Past this many pictures, they get one line between them.
+LISTED_PICTURES = 8
+SIZE_OPTIONS = ("video_tokens", "total_pixels", "max_pixels", "min_pixels")
+SIZE_KEYS = ("resized_width", "resized_height")
+
+
+def say_what_is_shown(prompter: Prompter, visuals: Sequence[Visual]) -> None:
+    pictures = [visual for visual in visuals if not visual.samples]
+    is_many = len(pictures) > LISTED_PICTURES
+    for visual in visuals:
+        if visual.samples or not is_many:
+            log.note_once(f"{visual.media.name}: {shown_text(visual)}{_why_fewer_frames(prompter, visual)}.")
+    if is_many:
+        largest = max(pictures, key=lambda picture: picture.num_tokens)
+        tokens = sum(picture.num_tokens for picture in pictures)
+        log.note_once(f"{len(pictures):,} pictures, {tokens:,} tokens. The largest is {shown_text(largest)}.")
+
+
+def shown_text(visual: Visual) -> str:
+    media: Any = visual.media
+    facts = [f"{media.width}x{media.height} shown at {visual.shown_size[0]}x{visual.shown_size[1]}"]
+    if visual.samples:
+        stretch = media.stretch(visual.options.video_start, visual.options.video_end)
+        facts.append(f"{log.plural(len(visual.samples), 'frame')} over {stretch.end - stretch.start:.1f} s")
+    return ", ".join([*facts, log.plural(visual.num_tokens, "token")])
+
+
+def say_if_frames_are_limited(prompter: Prompter, visual: Visual) -> None:
+    """For one row of many."""
+    count, options = len(visual.samples), visual.options
+    if _why_fewer_frames(prompter, visual) and count >= prompter.frame_limit(options):
+        rate = prompter.frame_rate(options)
+        log.note_once(f"Long videos get {count} frames, the limit that --max-frames sets, and not {rate:g} a second.")
+
+
+def _why_fewer_frames(prompter: Prompter, visual: Visual) -> str:
+    media: Any = visual.media
+    options, count = visual.options, len(visual.samples)
+    if not count or options.nframes or (media.is_already_sampled and not options.fps):
+        return ""
+    stretch, rate = media.stretch(options.video_start, options.video_end), prompter.frame_rate(options)
+    if (wanted := int((stretch.end - stretch.start) * rate)) < count + 2:
+        return ""
+    if count >= prompter.frame_limit(options):
+        cause = "the limit, which --max-frames sets"
+    else:
+        cause = "what --video-tokens allows" if options.video_tokens and count < stretch.frames else "all it has"
+    return f"; {rate:g} a second would be {wanted}, and {count} is {cause}"
+
+
+def idle_options(prompter: Prompter, visuals: Sequence[Visual], passed_over: set[str]) -> list[str]:
+    """The options of size that are set, and without which everything would be shown the same."""
+    pictures = sum(not visual.samples for visual in visuals)
+
+    def changes(visual: Visual, name: str) -> bool:
+        unset: dict[str, Any] = {name: None}
+        without = describe_one(prompter, visual.media, replace(visual.options, **unset), pictures)
+        return (without.size, without.shown_size, without.pieces) != (visual.size, visual.shown_size, visual.pieces)
+
+    idle = []
+    for name in (*SIZE_OPTIONS, *SIZE_KEYS):
+        given = [visual for visual in visuals if getattr(visual.options, name) and name not in passed_over]
+        if given and not any(changes(visual, name) for visual in given):
+            idle.append(name)
+    return idle
+
+
+def say_no_effect(name: str, where: str) -> None:
+    log.note_once(f"{flag(name) if name in SIZE_OPTIONS else name} has no effect {where}.")

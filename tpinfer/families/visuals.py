@@ -1,0 +1,78 @@
+"""Opens a conversation's pictures and videos, and decides what is shown of each, from headers alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tpinfer.errors import InputError, first_line
+from tpinfer.families.messages import MediaPart, Turn, media_parts
+from tpinfer.families.prompt import Visual
+from tpinfer.families.prompter import Prompter
+from tpinfer.media import Clip, Media, Picture, open_media
+from tpinfer.media.base import Stretch
+from tpinfer.options import PartOptions
+
+Opener = Callable[[MediaPart], Media]
+
+
+class Library:
+    """Opens each file or URL once. With a `limit`, it keeps only that many of the latest."""
+
+    def __init__(self, timeout: float | None = None, limit: int | None = None) -> None:
+        self.timeout, self.limit = timeout, limit
+        self.opened: dict[tuple[str, float | None], Media] = {}
+
+    def __call__(self, part: MediaPart) -> Media:
+        rate = part.options.sample_fps
+        if not isinstance(part.location, str):
+            return open_media(part.location, rate, self.timeout)
+        key = (part.location, rate)
+        media = self.opened.pop(key) if key in self.opened else open_media(part.location, rate, self.timeout)
+        self.opened[key] = media
+        if self.limit and len(self.opened) > self.limit:
+            del self.opened[next(iter(self.opened))]
+        return media
+
+    def forget(self, location: str) -> None:
+        self.opened = {key: media for key, media in self.opened.items() if key[0] != location}
+
+    def forget_files(self) -> None:
+        """Keeps what was downloaded. A file is cheap to open again, and may have changed."""
+        self.opened = {key: media for key, media in self.opened.items() if media.sources[0].path is None}
+
+
+def describe(prompter: Prompter, turns: Sequence[Turn], opener: Opener) -> list[Visual]:
+    parts = media_parts(turns)
+    if parts and not prompter.placeholder_ids:
+        raise InputError(f"{prompter.name} takes text only, and cannot be shown {parts[0].location!s:.100}.")
+    if parts and (refusal := prompter.media_refusal()):
+        raise InputError(refusal)
+    opened = [(opener(part), part.options) for part in parts]
+    pictures = sum(isinstance(media, Picture) for media, _ in opened)
+    return [describe_one(prompter, media, options, pictures) for media, options in opened]
+
+
+def describe_one(prompter: Prompter, media: Any, options: PartOptions, pictures: int) -> Visual:
+    try:
+        if not isinstance(media, Clip):
+            return prompter.describe_picture(media, options, pictures)
+        if not prompter.takes_video:
+            raise InputError(f"{media.name}: it is a video, and tpinfer gives {prompter.name} pictures only.")
+        stretch = media.stretch(options.video_start, options.video_end)
+        count = min(stretch.frames, _frame_count(prompter, media, stretch, options))
+        return prompter.describe_video(media, stretch, media.sample(stretch, count), options)
+    except InputError:
+        raise
+    except (ValueError, RuntimeError, ZeroDivisionError) as error:
+        raise InputError(
+            f"{media.name}: this model cannot take a size of {media.width}x{media.height}: {first_line(error)}."
+        ) from None
+
+
+def _frame_count(prompter: Prompter, clip: Clip, stretch: Stretch, options: PartOptions) -> int:
+    if options.nframes:
+        return options.nframes
+    if clip.is_already_sampled and not options.fps:
+        count = min(stretch.frames, options.max_frames or stretch.frames)
+    else:
+        count = prompter.frame_count(stretch, options)
+    return prompter.frames_within_budget(clip, stretch, count, options)

@@ -1,0 +1,32 @@
+"""Every option, declared once. The command line, the Python API and batch rows all fill these in."""
+
+from tpinfer.options.base import Options, flag, option, refuse_unknown, suggestion, switch
+from tpinfer.options.engine import ConcurrencyOptions, EngineOptions, ModelOptions
+from tpinfer.options.request import (
+    CallOptions,
+    MediaOptions,
+    PartOptions,
+    RequestOptions,
+    Sampling,
+    StructuredOutput,
+    TemplateOptions,
+)
+
+__all__ = [
+    "CallOptions",
+    "ConcurrencyOptions",
+    "EngineOptions",
+    "MediaOptions",
+    "ModelOptions",
+    "Options",
+    "PartOptions",
+    "RequestOptions",
+    "Sampling",
+    "StructuredOutput",
+    "TemplateOptions",
+    "flag",
+    "option",
+    "refuse_unknown",
+    "suggestion",
+    "switch",
+]

@@ -1,0 +1,175 @@
+"""Each takes a value, typed or as text, and returns it checked. Its ValueError says what was wanted.
+
+A parser also accepts its own result, since options are copied by making them again.
+"""
+
+import inspect
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tpinfer.errors import InputError
+from tpinfer.text import parse_json, read_json, read_text
+
+Parser = Callable[[Any], Any]
+#: Arguments of `apply_chat_template` that tpinfer sets itself.
+RESERVED_TEMPLATE_ARGUMENTS = {
+    *("conversation", "conversations", "messages", "tools", "chat_template", "tokenize"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "1")
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("text")
+    return str(value)
+
+
+def name(value: Any) -> str:
+    if not text(value).strip():
+        raise ValueError("a name or path")
+    return text(value)
+
+
+def number(wanted: str, accepts: Callable[[float], bool], whole: bool = False) -> Parser:
+    def parse(value: Any) -> float:
+        try:
+            result = int(value) if whole and re.fullmatch(r"\s*-?\d+\s*", str(value)) else float(value)
+            usable = math.isfinite(result) and accepts(result) and not isinstance(value, bool)
+        except (TypeError, ValueError, OverflowError):
+            usable = False
+        # In much of the world 1.000 is a thousand.
+        if not usable or (whole and (result != int(result) or re.fullmatch(r"[1-9]\d{0,2}\.000", str(value)))):
+            raise ValueError(wanted)
+        return int(result) if whole else result
+
+    return parse
+
+
+def one_of(*words: str) -> Parser:
+    def parse(value: Any) -> str:
+        word = str(value).removeprefix("torch.")
+        if word not in words:
+            raise ValueError(f"one of {', '.join(words)}")
+        return word
+
+    return parse
+
+
+def clock(value: Any) -> float:
+    if not re.fullmatch(r"(\d+:([0-5]?\d:)?(?=[0-5]?\d(\.|$)))?(\d+\.?\d*|\.\d+)", str(value).strip()):
+        raise ValueError("seconds or h:mm:ss")
+    return sum(float(part) * 60**power for power, part in enumerate(reversed(str(value).split(":"))))
+
+
+count = number("a whole number from 1 up", lambda n: n >= 1, whole=True)
+positive = number("a number above 0", lambda n: n > 0)
+fraction = number("a number above 0, at most 1", lambda n: 0 < n <= 1)
+penalty = number("a number from -2 to 2", lambda n: -2 <= n <= 2)
+
+
+def on_or_off(value: Any) -> str:
+    word = str(value).strip().lower()
+    try:
+        return word if word in ("on", "off") else "on" if boolean(word) else "off"
+    except ValueError:
+        raise ValueError("on or off") from None
+
+
+def count_or_max(value: Any) -> int | str:
+    try:
+        return "max" if str(value).strip().lower() == "max" else count(value)
+    except ValueError as wanted:
+        raise ValueError(f"{wanted}, or max") from None
+
+
+def texts(value: Any) -> tuple[str, ...] | None:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) and item for item in items):
+        raise ValueError("text that is not empty, or a list of such")
+    return tuple(items) or None
+
+
+def functions(value: Any) -> tuple[Callable[..., Any], ...] | None:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(map(callable, items)):
+        raise ValueError("a list of functions of (input_ids, scores)")
+    return tuple(items) or None
+
+
+def is_path(value: Any) -> bool:
+    """For an option that takes a file, or else the file's content: JSON or a Jinja template."""
+    return isinstance(value, os.PathLike) or (
+        isinstance(value, str) and not re.search(r"^\s*(\{|\[\s*[{\]])|\{[{%]", value)
+    )
+
+
+def _json(value: Any) -> Any:
+    """From JSON text, or from Python's values, of which it makes a copy."""
+    try:
+        return parse_json(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"valid JSON ({error.msg}, at character {error.pos + 1})") from None
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError("values that JSON can hold") from None
+
+
+def _json_or_file(value: Any) -> Any:
+    return read_json(name(value)) if is_path(value) else _json(value)
+
+
+def logit_bias(value: Any) -> dict[int, float] | None:
+    wanted = 'token ids with numbers from -100 to 100, as in {"198": -100}'
+    token_id, bias = number(wanted, lambda n: n >= 0, whole=True), number(wanted, lambda n: -100 <= n <= 100)
+    table = value if isinstance(value, Mapping) else _json(value)
+    if not isinstance(table, Mapping):
+        raise ValueError(wanted)
+    return {token_id(key): bias(amount) for key, amount in table.items()} or None
+
+
+def json_schema(value: Any) -> dict[str, Any]:
+    schema = _json_or_file(value.model_json_schema() if hasattr(value, "model_json_schema") else value)
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON Schema, which is an object")
+    return schema
+
+
+def tools(value: Any) -> list[dict[str, Any]] | None:
+    if isinstance(value, list | tuple) and any(map(inspect.isroutine, value)):
+        from transformers.utils import get_json_schema  # only a program can give functions, and it has the imports
+
+        value = [get_json_schema(tool) if inspect.isroutine(tool) else tool for tool in value]
+    listed = _json_or_file(value)
+    for tool in listed if isinstance(listed, list) else [None]:
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise ValueError('a list such as [{"type": "function", "function": {"name": ..., "parameters": ...}}]')
+    return listed or None
+
+
+def template_arguments(value: Any) -> dict[str, Any] | None:
+    arguments = _json(value)
+    if not isinstance(arguments, dict):
+        raise ValueError('a JSON object, such as {"add_vision_id": true}')
+    if reserved := sorted(arguments.keys() & RESERVED_TEMPLATE_ARGUMENTS):
+        raise ValueError(f"the template's own variables, of which {reserved[0]} is none")
+    return arguments or None
+
+
+def chat_template(value: Any) -> str:
+    template = read_text(name(value)) if is_path(value) else text(value)
+    if re.match(r'\s*\{\s*"chat_template"', template):  # a checkpoint's chat_template.json
+        template = text(_json(template)["chat_template"])
+    if not re.search(r"\{[{%]", template):
+        raise InputError(f"{value!s:.100}: it holds no Jinja template.")
+    return template

@@ -1,0 +1,156 @@
+"""Options that each request has for itself."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tpinfer.errors import InputError
+from tpinfer.options import grammars, parsers
+from tpinfer.options.base import Options, flag, option, switch
+from tpinfer.options.parsers import clock, count, fraction, number, penalty, positive
+
+MOST_SAMPLES, MOST_TOP_LOGPROBS = 128, 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Options):
+    """Sampling (defaults come from the checkpoint)"""
+
+    max_tokens: int | None = option(count, "N", "longest answer (1024, or the publisher's for a thinking model)")
+    temperature: float | None = option(number("a number from 0 up", lambda n: n >= 0), "T", "0 is greedy")
+    top_p: float | None = option(fraction, "P", "keep the likeliest tokens up to this probability")
+    top_k: int | None = option(number("a whole number", lambda n: n >= -1, whole=True), "K", "0 keeps every token")
+    min_p: float | None = option(
+        number("a number from 0 to 1", lambda n: 0 <= n <= 1), "P", "drop tokens below this share of the likeliest"
+    )
+    presence_penalty: float | None = option(penalty, "X", "taken off a token that the answer has used")
+    frequency_penalty: float | None = option(penalty, "X", "taken off for each time that it has")
+    repetition_penalty: float | None = option(positive, "X", "above 1, discourages tokens of the prompt and answer")
+    logit_bias: Mapping[int, float] | None = option(parsers.logit_bias, "JSON", 'added by token id: {"198": -100}')
+    seed: int | None = option(number("a whole number", lambda n: True, whole=True), "S", "makes a sample repeatable")
+    n: int | None = option(
+        number(f"a whole number from 1 to {MOST_SAMPLES}", lambda n: 1 <= n <= MOST_SAMPLES, whole=True),
+        "N",
+        "samples to draw; under torchrun, write --num-samples",
+        alias="num_samples",  # torchrun takes --n for the start of one of its own flags
+    )
+    stop: tuple[str, ...] | None = option(parsers.texts, "TEXT", "end the answer before this text; repeatable")
+    ignore_eos: bool = switch("go on past the end token")
+    top_logprobs: int | None = option(
+        number(f"a whole number from 0 to {MOST_TOP_LOGPROBS}", lambda n: 0 <= n <= MOST_TOP_LOGPROBS, whole=True),
+        "K",
+        "give the K likeliest tokens at each position",
+    )
+    thinking_budget: int | None = option(
+        number("a whole number from 0 up", lambda n: n >= 0, whole=True), "N", "close the reasoning after N tokens"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutput(Options):
+    """Structured output (one of these)"""
+
+    json_schema: Mapping[str, Any] | None = option(parsers.json_schema, "FILE", "answer in JSON that fits the schema")
+    regex: str | None = option(parsers.text, "PATTERN", "answer with text that matches as a whole")
+    choice: tuple[str, ...] | None = option(parsers.texts, "TEXT", "answer with one of these; repeatable")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = [flag(name) for name in StructuredOutput.names() if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InputError(f"{given[0]} and {given[1]} each set the answer's form. Give one of them.")
+        self.grammar()
+
+    def grammar(self) -> str | None:
+        """In llguidance's form. Raises if it could not be enforced."""
+        if self.json_schema is not None:
+            return grammars.from_json_schema(self.json_schema)
+        if self.regex is not None:
+            return grammars.from_regex(self.regex)
+        return grammars.from_choices(self.choice) if self.choice else None
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """A new form takes the place of the old, of whichever kind."""
+        unset: dict[str, Any] = dict.fromkeys(StructuredOutput.names())
+        is_replaced = any(values.get(name) is not None for name in unset)
+        return Options.updated(dataclasses.replace(self, **unset) if is_replaced else self, values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateOptions(Options):
+    """Chat template"""
+
+    thinking: str | None = option(parsers.on_or_off, "on|off", "for a model that can answer either way")
+    tools: Sequence[Mapping[str, Any]] | None = option(
+        parsers.tools, "FILE", "functions that it may call, in OpenAI's form"
+    )
+    chat_template: str | None = option(parsers.chat_template, "FILE", "a Jinja template, in place of the model's")
+    chat_template_kwargs: Mapping[str, Any] | None = option(parsers.template_arguments, "JSON", "variables for it")
+    continue_final_message: bool = switch("go on with the last message, which is the assistant's")
+    parse_special_tokens: bool = switch("read such as <tool_call> in any message as the real token")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaOptions(Options):
+    """Media (defaults come from the checkpoint's processor)"""
+
+    video_tokens: int | str | None = option(parsers.count_or_max, "N|max", "a video's budget; max is all that fits")
+    fps: float | None = option(positive, "F", "frames to take for each second of video")
+    max_frames: int | None = option(count, "N", "most frames from one video")
+    max_pixels: int | None = option(count, "N", "most pixels in one frame or picture")
+    min_pixels: int | None = option(count, "N", "fewest pixels in one frame or picture")
+    total_pixels: int | None = option(count, "N", "most pixels in a video, counting a pair of frames once")
+    video_start: float | None = option(clock, "TIME", "seconds or h:mm:ss")
+    video_end: float | None = option(clock, "TIME", "seconds or h:mm:ss")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.video_end is not None and self.video_end <= (self.video_start or 0):
+            raise InputError(
+                f"--video-end ({self.video_end:g} s) must come after the start ({self.video_start or 0:g} s)."
+            )
+        if self.max_pixels and (self.min_pixels or 0) > self.max_pixels:
+            raise InputError(f"--min-pixels ({self.min_pixels:,}) is more than --max-pixels ({self.max_pixels:,}).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartOptions(MediaOptions):
+    """One picture or video in a message, which may carry these further keys of qwen-vl-utils."""
+
+    nframes: int | None = option(count, "N", "an exact number of frames")
+    min_frames: int | None = option(count, "N", "fewest frames")
+    resized_height: int | None = option(count, "N", "an exact height")
+    resized_width: int | None = option(count, "N", "an exact width")
+    sample_fps: float | None = option(positive, "F", "the rate of a list or folder of frames")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestOptions(Sampling, StructuredOutput, TemplateOptions, MediaOptions):
+    """All that a command line or a batch's row can say about one request."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stop and self.grammar():
+            raise InputError(
+                "--stop could cut a structured answer short, so it goes without a schema, regex or choice."
+            )
+
+    def updated_from_file(self, values: Mapping[str, Any], folder: Path) -> Self:
+        """Paths in a file are relative to that file."""
+        named = [name for name in self.file_names() if parsers.is_path(values.get(name))]
+        return self.updated({**values, **{name: folder / os.path.expanduser(values[name]) for name in named}})
+
+    @classmethod
+    def file_names(cls) -> list[str]:
+        """The options that take a file."""
+        return [field.name for field in dataclasses.fields(cls) if field.metadata["metavar"] == "FILE"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallOptions(RequestOptions):
+    """With what only a program can give."""
+
+    logits_processors: tuple[Callable[..., Any], ...] | None = option(parsers.functions, "", "as Transformers' are")

@@ -1,0 +1,51 @@
+"""Text and JSON files as editors save them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from tpinfer.errors import InputError
+
+#: Far beyond real use, and well within what Python's recursion and Jinja can walk.
+JSON_DEPTH = 100
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', re.DOTALL)
+
+
+def read_text(path: str | Path) -> str:
+    """UTF-8, with or without a byte-order mark, and with any line ends made into newlines."""
+    advice = "Save it as UTF-8."
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file.") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. {advice}") from None
+    if "\0" in text:
+        raise InputError(f"{path}: not UTF-8 text, since it has NUL bytes. {advice}")
+    return text
+
+
+def parse_json(text: str) -> Any:
+    """Raises `JSONDecodeError` alone. A string may hold raw line ends and tabs."""
+    depth = 0
+    for match in _STRING_OR_BRACKET.finditer(text) if text.count("[") + text.count("{") > JSON_DEPTH else ():
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(text[match.start()], 0)
+        if depth > JSON_DEPTH:
+            raise json.JSONDecodeError(f"nested more than {JSON_DEPTH} deep", text, match.start())
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise json.JSONDecodeError("a number has too many digits", text, 0) from None
+
+
+def read_json(path: str | Path) -> Any:
+    try:
+        return parse_json(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
