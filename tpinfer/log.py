@@ -3,7 +3,9 @@
 import functools
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
@@ -16,6 +18,7 @@ LOG_INTERVAL = 10.0
 
 verbose = False
 silent = False  # for ranks that the environment does not show to be ranks
+_collected: ContextVar[dict[str, None] | None] = ContextVar("notes", default=None)
 
 
 def _speaks() -> bool:
@@ -34,13 +37,31 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    if _speaks():
+    if (notes := _collected.get()) is not None:
+        notes[text] = None
+    elif _speaks():
         say(text)
 
 
-@functools.lru_cache(maxsize=256)
 def note_once(text: str) -> None:
-    note(text)
+    if _collected.get() is None:
+        _note_first_time(text)
+    else:
+        note(text)
+
+
+_note_first_time = functools.lru_cache(maxsize=256)(note)
+
+
+@contextmanager
+def collecting() -> Iterator[dict[str, None]]:
+    """Notes become the keys of this, and are not printed. A server gives them to the client that they concern."""
+    notes: dict[str, None] = {}
+    token = _collected.set(notes)
+    try:
+        yield notes
+    finally:
+        _collected.reset(token)
 
 
 def detail(text: str) -> None:

@@ -8,6 +8,7 @@ import torch
 import tpinfer
 from tests.simulator import environment
 from tests.support import clips, oracle, standins
+from tests.support.api import data_url, media_part, server
 from tests.support.engines import GREEDY
 from tests.support.quantise import quantise
 from tests.support.ranks import ROOT, on_ranks, run, shell
@@ -114,6 +115,17 @@ def answer_in_several_ways(folder):
 def test_sampling_on_a_card_draws_what_the_cpu_does(standin):
     [on_cpu] = on_ranks(1, answer_in_several_ways, standin("qwen3_vl"))
     assert on_ranks(2, answer_in_several_ways, standin("qwen3_vl"), env=environment("3090", 2)) == [on_cpu] * 2
+
+
+def test_a_server_takes_the_pool_that_the_card_has_room_for(standin, pictures):
+    folder, text = standin("qwen3_vl"), {"type": "text", "text": QUESTION}
+    flags = ("--gpu-memory", 1.8, "--max-num-batched-tokens", 64, "--max-num-seqs", 2, "--max-pixels", 40_000)
+    with server(2, folder, *flags, env=environment("3090", 2)) as api:
+        answer = api.chat([media_part(data_url(pictures[0])), text], **GREEDY, logprobs=True)
+        assert "(cuda)" in api.job.read("err") and api.health() == 200
+    shown = {"media": [{"path": str(pictures[0])}], "token_ids": [0] * GREEDY["max_tokens"]}
+    expected = oracle.answer(folder, oracle.ask(QUESTION, pictures[0]), shown)["logprobs"]
+    assert [own["logprob"] for own in answer["choices"][0]["logprobs"]["content"]] == pytest.approx(expected, abs=1e-3)
 
 
 def test_verify_checks_the_setup_and_the_graphs_and_gives_speeds(standin, clip):

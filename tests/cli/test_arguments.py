@@ -1,11 +1,12 @@
+import shlex
 import sys
 
 import pytest
 
 from tests.support.ranks import ROOT, shell
-from tpinfer.cli.arguments import COMMANDS, help_text, parse
+from tpinfer.cli.arguments import COMMANDS, RankOptions, help_text, parse
 from tpinfer.errors import InputError
-from tpinfer.options import MediaOptions, Sampling, flag
+from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling, ServerOptions, VllmOptions, flag
 
 TYPED = [
     "clip#2.mp4",
@@ -83,12 +84,46 @@ def test_times(typed, seconds):
         ("--video-tokens all", "or max"),
         ("--min-pixels 9 --max-pixels 8", "is more than --max-pixels"),
         ("batch x --shard 2/2", "I from 0 to N - 1"),
+        ("serve a b", "one model"),
+        ("serve a -pp 2", "--pipeline-parallel-size 2 is not supported"),
+        ("plan --decode-context-parallel-size 2", "--decode-context-parallel-size 2 is not supported"),
+        ("serve --allowed-media-domains http://a.example", "no scheme, port or wildcard"),
+        ("serve --allowed-local-media-path nowhere", "a folder that exists"),
+        ("serve --limit-mm-per-prompt.images 1", "takes counts"),
+        ("serve --mm-processor-kwargs.sizes 1", "any of size"),
+        ("serve --port.a 1", "Unknown flag"),
     ],
     ids=lambda text: text[:40],
 )
 def test_mistakes(words, message):
     with pytest.raises(InputError, match=message):
         parse(words.split())
+
+
+@pytest.mark.parametrize("command", ["serve", "plan"])
+def test_vllms_flags_as_they_are_typed(command):
+    arguments = parse(
+        shlex.split(
+            f"""{command} Qwen/Qwen2.5-VL-3B-Instruct --served-model-name a b c --host 0.0.0.0 --port 9 -tp 8
+            --dtype half --pipeline-parallel-size 1 --enable-expert-parallel --max-model-len 32K --max-num-seqs 128
+            --limit-mm-per-prompt '{{"image": 8, "video": 1}}' --limit-mm-per-prompt.video 0
+            --mm-processor-kwargs.size '{{"longest_edge": 4194304}}' --mm-processor-kwargs.size.shortest_edge=16384
+            --mm-processor-kwargs.fps 3 --mm-processor-cache-gb 0 --mm-encoder-tp-mode data"""
+        )
+    )
+    values, media = arguments.values, MediaOptions.pick(arguments.values)
+    assert (arguments.inputs, values["model"]) == ((), "Qwen/Qwen2.5-VL-3B-Instruct")
+    assert ServerOptions.pick(values) == ServerOptions(host="0.0.0.0", port=9, served_model_name=["a", "b", "c"])
+    assert (RankOptions.pick(values).on_each_node(2), ModelOptions.pick(values).dtype) == (4, "float16")
+    assert EngineOptions.pick(values) == EngineOptions(
+        max_model_len=32768, limit_mm_per_prompt={"image": 8, "video": 0}
+    )
+    assert (media.fps, media.processor_size) == (3, {"longest_edge": 4194304, "shortest_edge": 16384})
+    assert len(VllmOptions.pick(values).remarks()) == 3
+
+
+def test_plan_does_not_take_a_missing_video_for_a_model():
+    assert parse(["plan", "clips/absent.mp4"]).inputs == ("clips/absent.mp4",)
 
 
 def test_help_imports_no_torch_and_other_ranks_are_silent():
@@ -101,5 +136,5 @@ def test_help_imports_no_torch_and_other_ranks_are_silent():
 
 
 def test_every_flag_is_in_the_manual():
-    manual = (ROOT / "docs" / "command-line.md").read_text()
+    manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("command-line", "server", "from-vllm"))
     assert [name for command in COMMANDS.values() for name in command.fields() if f"`{flag(name)}" not in manual] == []

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from tests.support import slurm
+from tests.support.api import Api
+from tests.support.engines import GREEDY
 from tests.support.ranks import ROOT, run, shell, until
 
 pytestmark = pytest.mark.skipif(
@@ -38,6 +40,17 @@ def test_a_job_needs_only_a_partition_and_an_account(script, ranks, command, moe
     assert outcome.code == 0 and len(result["ranks"]) == ranks, log
     assert result["logprobs"] == pytest.approx(run(1, *ASK, "--model", moe).json["logprobs"], abs=1e-4)
     assert not (tmp_path / "pwned").exists()
+
+
+def test_a_server_on_two_nodes_answers_and_drains_on_a_signal(command, moe, tmp_path):
+    words = sbatch("serve")
+    job = command(*words[:-1], "--nodes=2", words[-1], moe, "-tp", 2, "--port", 0).out.strip()
+    log = tmp_path / f"slurm-{job}.out"
+    until(lambda: log.exists() and ("Serving" in log.read_text() or "error" in log.read_text()), 240, pause=0.5)
+    assert len(Api(log.read_text()).chat("Hi", **GREEDY)["choices"]) == 1
+    command("scancel", "--signal=TERM", job)
+    until(lambda: not command("squeue", "-h").out, pause=0.5)
+    assert "JobState=COMPLETED" in command("scontrol", "show", "job", job).out, log.read_text()
 
 
 def test_plain_srun_with_a_task_for_each_rank(command, moe):

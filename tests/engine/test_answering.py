@@ -77,6 +77,13 @@ def answer_in_every_way(folder, video):
                 max_tokens=99,
                 logits_processors=[saying(engine.tokenizer, f"So.{CALL}<|im_end|>")],
             ),
+            "one call": ask(
+                tools=TOOLS,
+                parallel_tool_calls=False,
+                chat_template=WITH_TOOLS,
+                max_tokens=999,
+                logits_processors=[saying(engine.tokenizer, f"{CALL}{CALL}<|im_end|>")],
+            ),
             "continued": ask(
                 [*oracle.ask("Hi"), {"role": "assistant", "content": "Well"}],
                 continue_final_message=True,
@@ -110,6 +117,11 @@ def test_every_rank_and_rank_count_gives_the_same(by_rank):
 
     first, *others = ({name: essence(value) for name, value in own.items()} for own in by_rank)
     assert others == [first] * 3
+
+
+def test_without_parallel_calls_the_answer_ends_after_the_first(found):
+    result = found["one call"]
+    assert (len(result.tool_calls), len(result.token_ids), result.finish_reason) == (1, len(CALL), "tool_calls")
 
 
 def test_a_schema_a_regex_and_a_choice_are_kept(found):

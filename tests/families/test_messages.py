@@ -25,7 +25,7 @@ def qwen(moe):
 
 @pytest.fixture
 def notes(capsys):
-    log.note_once.cache_clear()
+    log._note_first_time.cache_clear()
     return lambda: capsys.readouterr().err
 
 

@@ -66,7 +66,9 @@ def test_a_thinking_answer_may_grow_to_the_publishers_length_and_is_not_planned_
     family = family_of(moe)
     case = case_of(family, "Hi", chat_template=THINKING)
     planned = case.plan().job.answer_tokens
-    limits = [settle(family.prompter, case.prompt, case.request, planned, room).max_tokens for room in (10**6, 9000)]
+    limits = [
+        settle(family.prompter, case.prompt, case.request, False, planned, room).max_tokens for room in (10**6, 9000)
+    ]
     assert (planned, limits) == (8192, [40_960, 9000])
 
 
@@ -74,7 +76,7 @@ def test_a_qwen_3_5_without_settings_is_told_its_publishers(copy_of, capsys):
     folder = copy_of("qwen3_5")
     (folder / "generation_config.json").unlink()
     case = case_of(family_of(folder), "Hi", chat_template=THINKING)
-    assert settle(case.family.prompter, case.prompt, case.request, 8192, 10**6).max_tokens == 32_768
+    assert settle(case.family.prompter, case.prompt, case.request, False, 8192, 10**6).max_tokens == 32_768
     assert "greedy, which can loop. Its publisher advises --temperature 1 --top-p 0.95" in capsys.readouterr().err
 
 

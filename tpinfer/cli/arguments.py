@@ -2,13 +2,17 @@
 
 import dataclasses
 import inspect
+import mimetypes
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
 import fire
 
+from tpinfer.cli.words import quote
 from tpinfer.errors import InputError
+from tpinfer.log import plural
 from tpinfer.options import (
     ConcurrencyOptions,
     EngineOptions,
@@ -17,12 +21,13 @@ from tpinfer.options import (
     Options,
     RequestOptions,
     Sampling,
+    ServerOptions,
     StructuredOutput,
     TemplateOptions,
+    VllmOptions,
     flag,
     option,
     parsers,
-    suggestion,
     switch,
 )
 
@@ -81,12 +86,41 @@ class VerifyOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RankOptions(Options):
+    """Ranks"""
+
+    gpus: int | None = option(parsers.count, "N", "ranks to start on this node, or for plan to plan (all GPUs)")
+    tensor_parallel_size: int | None = option(parsers.count, "N", "or -tp: the same, over all nodes", alias="-tp")
+    pipeline_parallel_size: int = option(parsers.count, "1", "only 1 is supported", 1, alias="-pp")
+    data_parallel_size: int = option(parsers.count, "1", "only 1 is supported", 1, alias="-dp")
+    decode_context_parallel_size: int = option(parsers.count, "1", "only 1 is supported", 1, alias="-dcp")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("pipeline_parallel_size", "data_parallel_size", "decode_context_parallel_size"):
+            if getattr(self, name) > 1:
+                raise InputError(
+                    f"{flag(name)} {getattr(self, name)} is not supported: tpinfer has tensor parallelism alone. "
+                    "Give --tensor-parallel-size all the GPUs, which may be any number."
+                )
+
+    def on_each_node(self, nodes: int) -> int | None:
+        """The ranks that are asked for."""
+        if self.tensor_parallel_size is None:
+            return self.gpus
+        ranks = self.gpus or max(1, self.tensor_parallel_size // nodes)
+        if ranks * nodes != self.tensor_parallel_size:
+            raise InputError(
+                f"--tensor-parallel-size is {self.tensor_parallel_size}, "
+                f"and {plural(ranks, 'rank')} on each of {plural(nodes, 'node')} would be {ranks * nodes}."
+            )
+        return ranks
+
+
+@dataclass(frozen=True, kw_only=True)
 class GeneralOptions(Options):
     """General"""
 
-    gpus: int | None = option(
-        parsers.count, "N", "ranks for the tpinfer script to start, or for plan to plan (all GPUs)"
-    )
     json: bool = switch("print a JSON object in place of text")
     verbose: bool = switch("show library warnings and tracebacks")
 
@@ -101,22 +135,28 @@ class Command:
         return {field.name: field for group in self.groups for field in dataclasses.fields(group)}
 
 
-_SHARED = (ModelOptions, MediaOptions, Sampling, StructuredOutput, TemplateOptions, EngineOptions, GeneralOptions)
+_RUNNING = (EngineOptions, RankOptions, GeneralOptions, VllmOptions)
+_SHARED = (ModelOptions, MediaOptions, Sampling, StructuredOutput, TemplateOptions, *_RUNNING)
 COMMANDS = {
     "run": Command("[MEDIA ...]", "answer one question", (PromptOptions, ConversationOptions, *_SHARED)),
     "chat": Command("chat [MEDIA ...]", "hold a conversation", (PromptOptions, ChatOptions, *_SHARED)),
     "plan": Command(
-        "plan [MEDIA ...]", "say whether it would fit, without weights", (PromptOptions, ConversationOptions, *_SHARED)
+        "plan [MEDIA ...]",
+        "say whether it would fit, without weights",
+        (PromptOptions, ConversationOptions, ConcurrencyOptions, ServerOptions, *_SHARED),
     ),
     "batch": Command(
         "batch INPUT --output F",
         "answer a table or a folder, resumably",
         (BatchOptions, ConcurrencyOptions, PromptOptions, *_SHARED),
     ),
+    "serve": Command(
+        "serve [MODEL]", "answer OpenAI's clients over HTTP", (ServerOptions, ConcurrencyOptions, *_SHARED)
+    ),
     "verify": Command(
         "verify [MEDIA ...]",
         "compare the fast path with stock Transformers",
-        (VerifyOptions, ModelOptions, MediaOptions, EngineOptions, GeneralOptions),
+        (VerifyOptions, ModelOptions, MediaOptions, *_RUNNING),
     ),
 }
 
@@ -127,12 +167,13 @@ class Arguments:
     inputs: tuple[str, ...] = ()
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     wants_help: bool = False
+    has_model_first: bool = False
 
 
 def parse(argv: list[str]) -> Arguments:
     name, words = (argv[0], argv[1:]) if argv and argv[0] in COMMANDS else ("run", argv)
     command = COMMANDS[name]
-    quoted = _quote(words, command)
+    quoted = quote(words, command.fields())
     if quoted is None or not argv:
         return Arguments(name, wants_help=True)
 
@@ -146,40 +187,28 @@ def parse(argv: list[str]) -> Arguments:
     for group in command.groups:
         group.pick(arguments.values)
     RequestOptions.pick(arguments.values)  # for options of different groups that exclude each other
+    return _with_model_named(arguments)
+
+
+def _with_model_named(arguments: Arguments) -> Arguments:
+    """`serve MODEL`, and `plan MODEL` as its rehearsal."""
+    first = arguments.inputs[0] if arguments.inputs else None
+    is_unnamed = "model" not in arguments.values
+    if first and is_unnamed and (arguments.command == "serve" or (arguments.command == "plan" and _is_model(first))):
+        values = arguments.values | {"model": first}
+        arguments = Arguments(arguments.command, arguments.inputs[1:], values, has_model_first=True)
+    if arguments.command == "serve" and arguments.inputs:
+        raise InputError(f"serve takes one model, and {arguments.inputs[0]} would be a second.")
     return arguments
 
 
-def _quote(words: list[str], command: Command) -> list[str] | None:
-    """Check the flags, and quote every value: fire evaluates what it is given, and cuts `clip#2.mp4` at the #.
-
-    Returns None if help is asked for.
-    """
-    fields, quoted, rest = command.fields(), list[str](), iter(words)
-    aliases = {field.metadata["alias"]: name for name, field in fields.items()}
-    repeated: dict[str, list[str]] = {}
-    for word in rest:
-        if word in ("-h", "--help"):
-            return None
-        if word == "--":
-            quoted += map(repr, rest)
-        elif not word.startswith("-"):
-            quoted.append(repr(word))
-        else:
-            typed, has_value, value = word.partition("=")
-            name = typed.removeprefix("--").replace("-", "_")
-            name = aliases.get(name, name)
-            if name not in fields:
-                raise InputError(f"Unknown flag {typed}.{suggestion(typed, map(flag, fields))} See --help.")
-            if not has_value:
-                following = next(rest, None) if fields[name].metadata["metavar"] else "true"
-                if following is None or following in map(flag, fields):
-                    raise InputError(f"{typed} needs a value.")
-                value = following
-            if fields[name].metadata["repeatable"]:
-                repeated.setdefault(name, []).append(value)
-            else:
-                quoted.append(f"--{name}={value!r}")
-    return [*quoted, *(f"--{name}={values!r}" for name, values in repeated.items())]
+def _is_model(word: str) -> bool:
+    """As against a picture, a video or a folder of frames."""
+    if os.path.exists(word):
+        return os.path.isfile(os.path.join(word, "config.json"))
+    owner, _, name = word.partition("/")
+    is_hub_id = re.fullmatch(r"[\w-]+/[\w.-]+", word) and not os.path.exists(owner)
+    return bool(is_hub_id) and mimetypes.guess_type(name)[0] is None
 
 
 def help_text(name: str) -> str:

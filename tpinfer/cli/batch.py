@@ -45,9 +45,10 @@ class _Job:
 
     def resume(self, setup: Setup) -> int:
         files, dtype = setup.blueprint.files, setup.blueprint.dtype_name
-        self.rows = sharing_together(
-            self.results.resume(self.rows, {"model": files.name, "weights": files.identity(), "dtype": dtype})
-        )
+        model = {"model": files.name, "weights": files.identity(), "dtype": dtype}
+        if files.tokenizer_folder:
+            model["tokenizer"] = str(setup.model_options.tokenizer)
+        self.rows = sharing_together(self.results.resume(self.rows, model))
         self.tally["skipped"] = self.tally["rows"] - len(self.rows)
         return len(self.rows)
 

@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from tpinfer import log
 from tpinfer.cli import main as rank_main
-from tpinfer.cli.arguments import GeneralOptions, parse
+from tpinfer.cli.arguments import Arguments, GeneralOptions, RankOptions, parse
 from tpinfer.cli.signals import SIGNALS
 from tpinfer.errors import InputError, TpinferError, first_line
-from tpinfer.options import ModelOptions
+from tpinfer.options import ModelOptions, ServerOptions
 from tpinfer.place import current_place, meeting_point, tasks_per_node, under_srun
 
 
@@ -27,7 +27,7 @@ def _run(argv: list[str]) -> int:
         if arguments.wants_help or arguments.command == "plan" or "RANK" in os.environ or crowded:
             return rank_main.main(argv)
         rank_main.prepare_process(GeneralOptions.pick(arguments.values).verbose)
-        return _launch(argv, GeneralOptions.pick(arguments.values).gpus, ModelOptions.pick(arguments.values))
+        return _launch(argv, arguments)
     except TpinferError as error:
         return rank_main.report(error)
 
@@ -45,7 +45,7 @@ def _nodes() -> tuple[int, int]:
     return nodes, node
 
 
-def _launch(argv: list[str], asked: int | None, options: ModelOptions) -> int:
+def _launch(argv: list[str], arguments: Arguments) -> int:
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -54,8 +54,10 @@ def _launch(argv: list[str], asked: int | None, options: ModelOptions) -> int:
     from tpinfer.distributed.nccl import NETWORK_ADVICE
     from tpinfer.distributed.watchdog import JOIN_SECONDS
 
+    options, is_server = ModelOptions.pick(arguments.values), arguments.command == "serve"
     gpus, (nodes, node) = machine.gpu_count(options.device), _nodes()
-    ranks, seconds = asked or gpus or 1, options.timeout or JOIN_SECONDS
+    ranks = RankOptions.pick(arguments.values).on_each_node(nodes) or gpus or 1
+    seconds = options.timeout or JOIN_SECONDS
     machine.check_enough_gpus(ranks, gpus)
     if ranks == nodes == 1:
         return rank_main.main(argv)
@@ -66,13 +68,16 @@ def _launch(argv: list[str], asked: int | None, options: ModelOptions) -> int:
         flags = [f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
         flags.append(f"--rdzv-conf=timeout={seconds:.0f}")
     os.environ["PET_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in (*SIGNALS, signal.SIGHUP, signal.SIGQUIT))
+    if is_server:  # torchrun kills its ranks this long after it has passed a signal on
+        draining = ServerOptions.pick(arguments.values).shutdown_timeout
+        os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(round(draining) + 10)
     if not log.verbose:
         logging.disable()
     try:
         # After "--", torchrun does not take one of our words for an abbreviation of its own flags.
         torchrun.main([*flags, f"--nproc-per-node={ranks}", "-m", "--", "tpinfer", *argv])
     except SignalException as stopped:
-        return 128 + stopped.sigval
+        return 0 if is_server and stopped.sigval in SIGNALS else 128 + stopped.sigval
     except ChildFailedError as failed:
         rank, first = failed.get_first_failure()
         if first.exitcode < 0:

@@ -14,6 +14,7 @@ from tpinfer import log
 from tpinfer.cli import signals
 from tpinfer.cli.arguments import Arguments, GeneralOptions, help_text, parse
 from tpinfer.errors import Stopped, TpinferError, explained
+from tpinfer.options import VllmOptions
 from tpinfer.place import current_place
 
 
@@ -27,6 +28,8 @@ def main(argv: list[str] | None = None) -> int:
             print(help_text(arguments.command))
         return 0
     prepare_process(GeneralOptions.pick(arguments.values).verbose)
+    for remark in VllmOptions.pick(arguments.values).remarks():
+        log.note(remark)
     code = _dispatch(arguments, _take_stdout())
     if joining := sys.modules.get("tpinfer.distributed.joining"):
         joining.leave()

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from tpinfer import log
 from tpinfer.cli import inputs
-from tpinfer.cli.arguments import Arguments, GeneralOptions
+from tpinfer.cli.arguments import Arguments, GeneralOptions, RankOptions
 from tpinfer.distributed import machine
 from tpinfer.errors import DoesNotFit, InputError
 from tpinfer.families import open_family
@@ -16,7 +16,7 @@ from tpinfer.families.visuals import Library, describe
 from tpinfer.log import GIB
 from tpinfer.model import hub
 from tpinfer.model.prepare import check_runnable
-from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
+from tpinfer.options import ConcurrencyOptions, EngineOptions, ModelOptions, RequestOptions, ServerOptions
 from tpinfer.place import current_place
 from tpinfer.planner.advice import advise
 from tpinfer.planner.case import Case
@@ -24,6 +24,7 @@ from tpinfer.planner.choose import choose_model
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.memory import Plan
 from tpinfer.planner.prompting import Remarks, with_conversation
+from tpinfer.planner.serving import largest_request
 from tpinfer.planner.target import Target, capped, card_limit, host_limit, host_target
 
 #: Planned when there is neither a prompt nor --max-model-len.
@@ -44,10 +45,9 @@ def main(arguments: Arguments, out: TextIO) -> int:
     library = Library(model_options.timeout)
     for part in media_parts(turns):
         library(part)
-    target = _target(model_options, options, general.gpus)
-    files = hub.fetch_settings(
-        choose_model(model_options, target), model_options.revision, model_options.trust_remote_code
-    )
+    target = _target(model_options, options, _ranks(RankOptions.pick(values)))
+    name = choose_model(model_options, target)
+    files = hub.fetch_settings(name, model_options.revision, model_options.trust_remote_code, model_options.tokenizer)
     family = open_family(files, model_options)
     check_runnable(family.blueprint)
     family.blueprint.untie_if_different()
@@ -58,13 +58,26 @@ def main(arguments: Arguments, out: TextIO) -> int:
             else TOKENIZER_BYTES * family.config.get_text_config().vocab_size
         )
         target = replace(target, resident=machine.settled_bytes() + absent)
-    if not turns and not options.max_model_len:
-        options = replace(options, max_model_len=min(DEFAULT_CONTEXT, context_limit(family, options)[0]))
-    case = _with_turns(Case(family, target, options, question.options, 0, (), question.max_num_seqs), turns, library)
+    is_server = arguments.has_model_first or values.keys() & {*ServerOptions.names(), *ConcurrencyOptions.names()}
+    max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs if is_server else question.max_num_seqs
+    case = Case(family, target, options, question.options, 0, (), max_num_seqs)
+    if is_server and not turns:
+        request = largest_request(case)
+        case = request.case
+        advice = [request.summary()] if case.plan().fits else advise(case)
+    else:
+        case = _with_turns(case, turns, library) if turns else _with_usual_context(case)
+        advice = advise(case)
     inputs.save_frames(arguments, family, case.prompt)
-    plan, advice = case.plan(), advise(case)
-    print(_as_json(family, plan, advice) if general.json else _as_table(family, plan, advice), file=out, flush=True)
+    plan = case.plan()
+    print(_as_json(case, plan, advice) if general.json else _as_table(family, plan, advice), file=out, flush=True)
     return 0 if plan.fits else DoesNotFit.exit_code
+
+
+def _ranks(asked: RankOptions) -> int | None:
+    if asked.gpus and asked.tensor_parallel_size and asked.tensor_parallel_size % asked.gpus:
+        raise InputError(f"--tensor-parallel-size {asked.tensor_parallel_size} is no multiple of --gpus {asked.gpus}.")
+    return asked.tensor_parallel_size or asked.gpus
 
 
 def _target(model_options: ModelOptions, options: EngineOptions, ranks: int | None) -> Target:
@@ -81,26 +94,29 @@ def _target(model_options: ModelOptions, options: EngineOptions, ranks: int | No
     return host_target((host_limit(ranks, 1, options),) * ranks, 0, options)
 
 
+def _with_usual_context(case: Case) -> Case:
+    context = case.options.max_model_len or min(DEFAULT_CONTEXT, context_limit(case.family, case.options)[0])
+    return replace(case, options=replace(case.options, max_model_len=context))
+
+
 def _with_turns(case: Case, turns: list[Turn], library: Library) -> Case:
-    if not turns:
-        return case
     prompter = case.family.prompter
     if not prompter.has_tokenizer and not media_parts(turns):
         log.note(f"{prompter.name} has no tokenizer, so the prompt is estimated at a token for every three bytes.")
         return replace(case, prompt=32 + sum(len(str(part).encode()) for turn in turns for part in turn.parts) // 3)
-    case = with_conversation(case, turns, describe(prompter, turns, library))
+    case = with_conversation(case, turns, describe(prompter, turns, library, case.options.limit_mm_per_prompt))
     Remarks().say(case)
     return case
 
 
-def _as_json(family: Family, plan: Plan, advice: list[str]) -> str:
+def _as_json(case: Case, plan: Plan, advice: list[str]) -> str:
     return json.dumps({
         "fits": plan.fits,
-        "model": family.name,
+        "model": case.family.name,
         "device": "cuda" if plan.target.cuda else "cpu",
         "prompt_tokens": plan.job.prompt_tokens,
         "context_tokens": plan.job.num_slots,
-        "media": [visual.summary() for visual in plan.job.visuals],
+        "media": [visual.summary() for visual in case.visuals],
         "advice": advice,
         "ranks": [asdict(rank) | {"peak_bytes": rank.peak_bytes} for rank in plan.ranks],
     })  # fmt: skip

@@ -1,6 +1,6 @@
 """How every command that loads a model begins."""
 
-from tpinfer.cli.arguments import Arguments, GeneralOptions
+from tpinfer.cli.arguments import Arguments, RankOptions
 from tpinfer.distributed.joining import join
 from tpinfer.distributed.world import World
 from tpinfer.errors import InputError
@@ -10,9 +10,10 @@ from tpinfer.place import current_place
 
 
 def join_ranks(arguments: Arguments) -> World:
-    gpus, size = GeneralOptions.pick(arguments.values).gpus, current_place().local_size
-    if gpus not in (None, size):
-        raise InputError(
-            f"--gpus {gpus} was given to {plural(size, 'rank')} on this node. Only the `tpinfer` script starts ranks."
-        )
+    asked, place = RankOptions.pick(arguments.values), current_place()
+    advice = "Only the `tpinfer` script starts ranks."
+    if asked.gpus not in (None, place.local_size):
+        raise InputError(f"--gpus {asked.gpus} was given to {plural(place.local_size, 'rank')} on this node. {advice}")
+    if (total := asked.tensor_parallel_size) not in (None, place.size):
+        raise InputError(f"--tensor-parallel-size {total} was given to {plural(place.size, 'rank')}. {advice}")
     return join(ModelOptions.pick(arguments.values))

@@ -51,6 +51,8 @@ class Watchdog:
         self.links, self.queue = links, queue
         self.collectives, self.waiting, self.patient = 0, False, 0
         self.beats, self.polls = [Beat()] * len(peers), 0
+        #: For each rank, the seconds since its last beat.
+        self.silent = [0.0] * len(peers)
         self.suspicious = False
         self.closed, self.left, self.ending = threading.Event(), threading.Event(), threading.Lock()
         # Two threads, since a call to the store blocks when the process that hosts it is the frozen one.
@@ -60,6 +62,12 @@ class Watchdog:
 
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self.peers[rank].host}"
+
+    def doubtful_ranks(self) -> list[int]:
+        """Those that give no sign of life, long before that ends the job."""
+        if self.suspicious or self.ending.locked():
+            return list(range(len(self.peers)))
+        return [rank for rank, quiet in enumerate(self.silent) if quiet >= SUSPICION_SECONDS or self._has_gone(rank)]
 
     @contextmanager
     def closing(self) -> Iterator[None]:
@@ -111,16 +119,16 @@ class Watchdog:
 
     def check_neighbours(self) -> None:
         """A process on this host that is gone need not be waited for."""
-        for rank, peer in enumerate(self.peers):
-            if (
-                peer.process_space == self.peers[self.rank].process_space
-                and not self.beats[rank].done
-                and _is_gone(peer.pid)
-            ):
+        for rank in range(len(self.peers)):
+            if not self.beats[rank].done and self._has_gone(rank):
                 time.sleep(2 * TICK)  # its last beat, or its own report, may be on the way
                 if not self.beats[rank].done:
                     cause = "It was killed or it crashed; the usual killer is a host that is out of memory."
                     self.end_job(f"The job lost {self.name(rank)}. {cause}", culprit=rank)
+
+    def _has_gone(self, rank: int) -> bool:
+        peer = self.peers[rank]
+        return peer.process_space == self.peers[self.rank].process_space and _is_gone(peer.pid)
 
     def _exchange(self) -> None:
         keys = [f"beat{rank}" for rank in range(len(self.peers))]
@@ -139,11 +147,12 @@ class Watchdog:
 
     def _judge(self) -> None:
         # Time is counted in this thread's own ticks, so that suspending the whole job is not a stall.
-        seen, silent = self.beats, [0.0] * len(self.peers)
+        seen, silent = self.beats, self.silent
         progress, blocked_for, stalled_for = None, 0.0, 0.0
         while not self.closed.wait(TICK):
             beats, own = self.beats, self._beat()
             silent = [0 if new != old or new.done else quiet + TICK for new, old, quiet in zip(beats, seen, silent)]
+            self.silent = silent
             blocked = own.waiting and self._progress() == progress
             excused = any(beat.patient for beat in beats)
             blocked_for = blocked_for + TICK if blocked else 0

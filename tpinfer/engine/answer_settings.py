@@ -11,13 +11,15 @@ from tpinfer.options import RequestOptions, Sampling
 from tpinfer.planner.job import ANSWER_TOKENS
 
 
-def settle(prompter: Prompter, prompt: Prompt, options: RequestOptions, planned: int, room: int) -> Sampling:
+def settle(
+    prompter: Prompter, prompt: Prompt, options: RequestOptions, is_structured: bool, planned: int, room: int
+) -> Sampling:
     """`planned` tokens are sure to fit in the answer, and it can grow to `room`."""
     sampling = with_checkpoint_defaults(options, prompter.blueprint.skeleton.generation_config)
     _check_token_ids(prompter, sampling)
     if not sampling.temperature:
         _remark_on_greedy(prompter, prompt, options)
-    if sampling.ignore_eos and options.grammar():
+    if sampling.ignore_eos and is_structured:
         log.note_once("A structured answer ends when it is complete, so --ignore-eos has no effect.")
         sampling = replace(sampling, ignore_eos=False)
     max_tokens = planned if options.max_tokens else _default_max_tokens(prompter, prompt, options, planned, room)

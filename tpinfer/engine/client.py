@@ -92,6 +92,16 @@ class Client:
             self._end(call)
             vacancies.release()
 
+    def step(self) -> list[StepOutput]:
+        """For a front end that gives the core its requests itself, and steps it from one thread alone."""
+        try:
+            self.core.step()
+        except Stopped:
+            raise  # its outputs come with the next step's
+        except Exception as error:
+            self._break_off(self.core, error)
+        return self.core.take_outputs()
+
     def abort_all(self) -> None:
         """End every answer where it is. For any thread of rank 0."""
         with self.changed:

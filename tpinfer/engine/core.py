@@ -17,7 +17,7 @@ from tpinfer.engine.sampling.sampler import sample
 from tpinfer.engine.scheduler import Scheduler
 from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.vision import DamagedFrames
-from tpinfer.errors import Stopped, TpinferError, explained
+from tpinfer.errors import InputError, Stopped, TpinferError, explained
 from tpinfer.model.load import weight_bytes
 
 
@@ -201,7 +201,7 @@ class Core:
         if error := self.world.broadcast_object(None if self.world.rank else generation.sampler.error):
             return error
         if has_finite_logits:
-            return TpinferError("No token is left to draw, after the logits processors and the answer's form.")
+            return InputError("No token is left to draw, after the penalties, any processors and the answer's form.")
         return _non_finite(self.safer_dtypes)
 
     def _finish(self, sample_id: RequestId, token: SampledToken | None, finish_reason: str) -> None:

@@ -18,7 +18,7 @@ from tpinfer.engine.sampling.sampler import Sampler
 from tpinfer.engine.sequence import RequestId, Sequence
 from tpinfer.engine.transcript import Transcript
 from tpinfer.engine.vision import VisionFeed, no_features
-from tpinfer.errors import TpinferError
+from tpinfer.errors import Stopped, TpinferError
 
 
 class SampledToken(NamedTuple):
@@ -70,7 +70,8 @@ class Generation:
         )
         self.prompter, self.sample = runner.family.prompter, request_id.sample
         #: Text is made elsewhere. It is needed here only to find a stop.
-        self.transcript = Transcript(self.prompter, request) if request.sampling.stop else None
+        may_stop = request.sampling.stop or request.ends_after_call
+        self.transcript = Transcript(self.prompter, request) if may_stop else None
         self.tokens: list[SampledToken] = []
         self.forced_logits: list[Tensor] = []
         self.feed: VisionFeed | None = None
@@ -95,7 +96,11 @@ class Generation:
             self._close_feed()
             return no_features(self.runner.family, self.runner.model)  # the text may hold markers that go with media
         num_before = int(np.count_nonzero(self.request.prompt.is_media[: chunk.start]))
-        features = self._feed_from(num_before).take(int(chunk.is_media.sum()))
+        try:
+            features = self._feed_from(num_before).take(int(chunk.is_media.sum()))
+        except Stopped:
+            self._close_feed()  # it has lost its place, and a server goes on to finish this request
+            raise
         if chunk.stop >= media.stop:
             self._close_feed()
         return features

@@ -1,7 +1,7 @@
 """From a conversation to a request that has been planned and found to fit. This runs on rank 0, on any thread."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from tpinfer.planner.advice import require_fit
 from tpinfer.planner.case import Case
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.memory import Plan
-from tpinfer.planner.prompting import Remarks, with_conversation
+from tpinfer.planner.prompting import Remarks, with_conversation, with_raw_prompt
 
 #: An engine for several requests starts with a pool of this size if it fits, so that prefixes outlast their requests.
 STARTING_POOL_TOKENS = 32_768
@@ -47,6 +47,7 @@ class Request:
     forced_token_ids: tuple[int, ...] = ()
     #: Those whose calls are looked for in the answer.
     tools: list[dict[str, Any]] | None = None
+    ends_after_call: bool = False
     is_structured: bool = False
     #: These two stay on rank 0, which alone samples.
     matcher: LLMatcher | None = None
@@ -69,49 +70,67 @@ def require_visible(request: Request) -> None:
 
 
 class RequestBuilder:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.starting_pool = setup, _starting_pool(setup)
+    def __init__(self, setup: Setup, judge: Callable[[Case], Plan] = require_fit) -> None:
+        """`judge` gives a request's plan, or refuses it."""
+        self.setup, self.judge, self.starting_pool = setup, judge, _starting_pool(setup)
         self.grammars = GrammarCompiler(setup.family.prompter)
         self.tokenizer_lock = threading.Lock()  # a tokenizer changes its own settings as it works
+        setup.family.prompter.after_thinking  # noqa: B018 (encoded now, since steps read it without the lock)
 
     def build(
         self, turns: Sequence[Turn], options: RequestOptions, opener: Opener, remarks: Remarks | None = None
     ) -> Request:
         """The requests of a batch share their `remarks`, so that a line is not repeated for each."""
-        setup, prompter = self.setup, self.setup.family.prompter
-        visuals, remarks = describe(prompter, turns, opener), remarks or Remarks()
+        visuals = describe(self.setup.family.prompter, turns, opener, self.setup.options.limit_mm_per_prompt)
         with self.tokenizer_lock:
-            empty = Case(setup.family, setup.target, setup.options, options, 0, (), setup.max_num_seqs)
-            case = with_conversation(empty, turns, visuals)
-            plan, prompt = require_fit(case), case.prompt
-            assert isinstance(prompt, Prompt)
-            remarks.say(case)
-            self._remark_on_plan(plan, options, remarks.one_of_many)
-            kv_capacity = min(plan.kv_capacity, setup.options.max_total_tokens or plan.kv_capacity)
-            room = min(kv_capacity, context_limit(setup.family, setup.options)[0]) - len(prompt)
-            sampling = settle(prompter, prompt, options, plan.job.answer_tokens, room)
-            grammar = options.grammar()
-            return Request(
-                prompt=prompt,
-                positions=prompter.positions(prompt).flatten(0, -2).numpy(),
-                sampling=sampling,
-                num_slots=max(plan.job.num_slots, min(self.starting_pool, kv_capacity)),
-                kv_capacity=kv_capacity,
-                graphs=plan.graphs,
-                tools=self._tools_to_parse(options),
-                is_structured=grammar is not None,
-                matcher=self.grammars.compile(grammar) if grammar else None,
-                logits_processors=getattr(options, "logits_processors", None) or (),
-            )
+            return self._request(with_conversation(self._empty_case(options), turns, visuals), remarks or Remarks())
 
-    def _tools_to_parse(self, options: RequestOptions) -> list[dict[str, Any]] | None:
-        if options.tools and options.grammar():
-            log.note_once("A structured answer cannot call a tool, though the model is told of them.")
+    def build_raw(self, content: str | Sequence[int], options: RequestOptions) -> Request:
+        """From text or token ids, with no chat template."""
+        with self.tokenizer_lock:
+            return self._request(with_raw_prompt(self._empty_case(options), content), Remarks())
+
+    def _empty_case(self, options: RequestOptions) -> Case:
+        setup = self.setup
+        return Case(setup.family, setup.target, setup.options, options, 0, (), setup.max_num_seqs)
+
+    def _request(self, case: Case, remarks: Remarks) -> Request:
+        setup, prompter, options = self.setup, self.setup.family.prompter, case.request
+        plan, prompt = self.judge(case), case.prompt
+        assert isinstance(prompt, Prompt)
+        remarks.say(case)
+        self._remark_on_plan(plan, options, remarks.one_of_many)
+        kv_capacity = min(plan.kv_capacity, setup.options.max_total_tokens or plan.kv_capacity)
+        room = min(kv_capacity, context_limit(setup.family, setup.options)[0]) - len(prompt)
+        call_grammar = tool_calls.call_grammar(prompter, options)
+        grammar = call_grammar or options.grammar()
+        tools = options.offered_tools if call_grammar else self._tools_to_parse(options)
+        # A pool for several requests grows as they need it, so it need not start at --max-model-len.
+        own_slots = plan.job.num_slots if setup.max_num_seqs == 1 else len(prompt) + plan.job.answer_tokens
+        return Request(
+            prompt=prompt,
+            positions=prompter.positions(prompt).flatten(0, -2).numpy(),
+            sampling=settle(prompter, prompt, options, grammar is not None, plan.job.answer_tokens, room),
+            num_slots=max(own_slots, min(self.starting_pool, kv_capacity)),
+            kv_capacity=kv_capacity,
+            graphs=plan.graphs,
+            tools=list(map(dict, tools)) if tools else None,
+            ends_after_call=bool(tools) and options.parallel_tool_calls == "off",
+            is_structured=grammar is not None,
+            matcher=self.grammars.compile(grammar) if grammar else None,
+            logits_processors=getattr(options, "logits_processors", None) or (),
+        )
+
+    def _tools_to_parse(self, options: RequestOptions) -> Sequence[Mapping[str, Any]] | None:
+        if not options.offered_tools:
+            return None
+        if options.grammar():
+            log.note_once("An answer held to a regex or a choice cannot call a tool, though the model is told of them.")
             return None
         template = self.setup.family.prompter.template(options.chat_template)
-        if options.tools and "tools" in template.variables and tool_calls.OPENING not in template.source:
+        if "tools" in template.variables and tool_calls.OPENING not in template.source:
             log.note_once(f"Only calls inside {tool_calls.OPENING} are parsed. Any other kind stays in the text.")
-        return list(map(dict, options.tools)) if options.tools else None
+        return options.offered_tools
 
     def _remark_on_plan(self, plan: Plan, sampling: Sampling, one_of_many: bool) -> None:
         options = self.setup.options

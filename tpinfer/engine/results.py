@@ -1,5 +1,6 @@
 """What a request returns, made from the core's outputs on the front end's side."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -74,33 +75,38 @@ class Delta:
 class Detokenizer:
     def __init__(self, prompter: Prompter, load_seconds: float) -> None:
         self.prompter, self.load_seconds = prompter, load_seconds
+        self._token_text = functools.cache(self._decode_token)
 
     def deltas(self, outputs: Iterable[StepOutput]) -> Iterator[Delta]:
         """For all the outputs of one request. Raises its error, if it has one."""
         transcripts: list[Transcript] = []
         for output in outputs:
-            request, sample, token = _request_of(output), output.request_id.sample, output.token
-            transcripts = transcripts or self._transcripts(request)
-            reasoning, text = transcripts[sample].add(token.token_id if token else None, output.ends_sample)
-            yield Delta(
-                text=text,
-                reasoning=reasoning,
-                result=self._result(request, output.completions, transcripts) if output.is_last else None,
-                token_id=token.token_id if token else None,
-                logprob=token.logprob if token else None,
-                top_logprobs=self._top(token) if token and request.sampling.top_logprobs is not None else None,
-                sample=sample,
-            )
+            transcripts = transcripts or self.transcripts(_request_of(output))
+            yield self.delta(output, transcripts)
+
+    def delta(self, output: StepOutput, transcripts: list[Transcript]) -> Delta:
+        """`transcripts` have been given its request's earlier outputs."""
+        request, sample, token = _request_of(output), output.request_id.sample, output.token
+        reasoning, text = transcripts[sample].add(token.token_id if token else None, output.ends_sample)
+        return Delta(
+            text=text,
+            reasoning=reasoning,
+            result=self._result(request, output.completions, transcripts) if output.is_last else None,
+            token_id=token.token_id if token else None,
+            logprob=token.logprob if token else None,
+            top_logprobs=self._top(token) if token and request.sampling.top_logprobs is not None else None,
+            sample=sample,
+        )
 
     def result(self, last_output: StepOutput) -> Result:
         request = _request_of(last_output)
-        transcripts = self._transcripts(request)
+        transcripts = self.transcripts(request)
         for transcript, completion in zip(transcripts, last_output.completions):
             for count, token in enumerate(completion.tokens, 1):
                 transcript.add(token.token_id, last=count == len(completion.tokens))
         return self._result(request, last_output.completions, transcripts)
 
-    def _transcripts(self, request: Request) -> list[Transcript]:
+    def transcripts(self, request: Request) -> list[Transcript]:
         return [Transcript(self.prompter, request, sample) for sample in range(request.sampling.n or 1)]
 
     def _result(self, request: Request, completions: tuple[Completion, ...], transcripts: list[Transcript]) -> Result:
@@ -131,11 +137,13 @@ class Detokenizer:
         )
 
     def _top(self, token: SampledToken) -> TopLogprobs:
-        decode = self.prompter.tokenizer.decode
         return [
-            {"token_id": token_id, "token": decode([token_id], clean_up_tokenization_spaces=False), "logprob": logprob}
+            {"token_id": token_id, "token": self._token_text(token_id), "logprob": logprob}
             for token_id, logprob in token.top
         ]
+
+    def _decode_token(self, token_id: int) -> str:
+        return str(self.prompter.tokenizer.decode([token_id], clean_up_tokenization_spaces=False))
 
 
 def _media_entry(visual: Visual, num_damaged: int) -> dict[str, Any]:

@@ -98,9 +98,11 @@ def _measure_target(world: World, options: EngineOptions) -> Target:
 def _fetch_settings(world: World, name: str, options: ModelOptions) -> hub.ModelFiles:
     """Rank 0 fixes the commit, one rank on each node downloads it, and the others read that node's copy."""
     with_code, leads_node = options.trust_remote_code, world.place.local_rank == 0
-    files = world.on_first(lambda: hub.fetch_settings(name, options.revision, with_code))
+    files = world.on_first(lambda: hub.fetch_settings(name, options.revision, with_code, options.tokenizer))
     fetches = leads_node and world.rank > 0
-    own = world.together(lambda: hub.fetch_settings(name, files.commit, with_code) if fetches else files)
+    own = world.together(
+        lambda: hub.fetch_settings(name, files.commit, with_code, options.tokenizer) if fetches else files
+    )
     copies = world.all_gather_object((world.host, own) if leads_node else None)
     # Nodes can share a host name, as containers do. A rank's own node is the nearest one before it.
     earlier = reversed(copies[: world.rank + 1])

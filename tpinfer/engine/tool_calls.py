@@ -7,6 +7,10 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
+from tpinfer import log
+from tpinfer.families.prompter import Prompter
+from tpinfer.options import RequestOptions, grammars
+
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 BLOCK = re.compile(f"{OPENING}.*?{CLOSING}", re.DOTALL)
 
@@ -29,6 +33,27 @@ WHOLE_XML_CALL = re.compile(
     rf"{OPENING}\s*<function=[^<>]+>\s*(?:<parameter=[^<>\n]+>(?:(?!<parameter=).)*?</parameter>\s*)*</function>\s*{CLOSING}",
     re.DOTALL,
 )
+
+
+def call_grammar(prompter: Prompter, options: RequestOptions) -> str | None:
+    """For an answer that must be calls, or that must be either calls or JSON to a schema.
+
+    The calls are in JSON for every model, since that is what a schema can be held to.
+    """
+    functions, instead = options.required_functions(), None
+    if functions and options.grammar():
+        log.note_once("--tool-choice asks for a call, so the answer's schema, regex or choice has no effect.")
+    elif options.offered_tools and options.json_schema is not None:
+        functions, instead = [tool["function"] for tool in options.offered_tools], options.json_schema
+    if not functions:
+        return None
+    added = prompter.tokenizer.get_added_vocab()
+    # A special token would be left out of the text, so such a tag is spelt out.
+    tags = [
+        f"<[{added[tag]}]>" if tag in added and added[tag] not in prompter.special_tokens else json.dumps(tag)
+        for tag in (OPENING, CLOSING)
+    ]
+    return grammars.from_functions(functions, tags, options.parallel_tool_calls != "off", instead)
 
 
 def split_tool_calls(text: str, tools: list[dict[str, Any]], seed: object) -> tuple[str, list[dict[str, Any]]]:

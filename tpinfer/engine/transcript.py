@@ -57,7 +57,8 @@ class _Channel:
 class Transcript:
     def __init__(self, prompter: Prompter, request: Request, sample: int = 0) -> None:
         self.prompter, self.request, self.sample = prompter, request, sample
-        prompt, is_exact = request.prompt, request.is_structured
+        prompt = request.prompt
+        is_exact = request.is_structured or prompt.is_raw
         self.stops = request.sampling.stop or ()
         markers = (*self.stops, *([tool_calls.OPENING] if request.tools else []))
         self.is_thinking = prompt.thinking and prompter.think_ids is not None
@@ -89,7 +90,7 @@ class Transcript:
     def _switches(self, token_id: int) -> bool:
         opener, closer = self.prompter.think_ids or (None, None)
         has_begun = self.answer.text or self.answer.held
-        return token_id == (closer if self.is_thinking else opener) and not has_begun
+        return token_id == (closer if self.is_thinking else opener) and not has_begun and not self.request.prompt.is_raw
 
     def _reason(self, token_ids: list[int], last: bool) -> str:
         self.reasoning.hold(self.reasoning.held + self.reasoning_decoder.add(token_ids, last))
@@ -103,9 +104,11 @@ class Transcript:
         answer.hold(answer.held + self.answer_decoder.add(token_ids, last or self.is_stopped))
         if starts := [at for stop in self.stops if (at := answer.held.find(stop)) >= 0]:
             answer.held, self.is_stopped = answer.held[: min(starts)], True
+        if self.request.ends_after_call and (call := tool_calls.BLOCK.search(answer.held)):
+            answer.held, self.is_stopped = answer.held[: call.end()], True
         last = last or self.is_stopped
         if last and self.request.tools:
             seed = (self.request.sampling.seed, len(self.request.prompt), self.sample)
             rest, self.tool_calls = tool_calls.split_tool_calls(answer.held, self.request.tools, seed)
-            answer.hold(rest)
+            answer.hold(rest if rest.strip() else "")
         return answer.release(last)

@@ -41,4 +41,6 @@ def open_family(files: ModelFiles, options: ModelOptions, has_bfloat16: bool = T
         outcome = "float16 is used" if options.dtype == "auto" else EMULATED
         log.note(f"These cards have no native bfloat16, so {outcome}.")
     family = FAMILIES.get(config.model_type, Family)
-    return family(Blueprint(files, config, dtype, family.extra_plan, options.trust_remote_code))
+    return family(
+        Blueprint(files, config, dtype, family.extra_plan, options.trust_remote_code, options.language_model_only)
+    )

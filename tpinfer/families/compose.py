@@ -18,9 +18,8 @@ SLICE = 100_000
 TEMPLATE_ERRORS = (TemplateError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
-def refuse_long_text(prompter: Prompter, turns: Sequence[Turn], limit: int, why: str) -> None:
+def refuse_long_text(prompter: Prompter, text: str, limit: int, why: str) -> None:
     """Text that is far past `limit` tokens, without tokenising all of it. The plan judges whatever is near."""
-    text = "\n".join(part for turn in turns for part in turn.parts if isinstance(part, str))
     count = 0
     for start in range(0, len(text), SLICE) if len(text) > max(SLICE, 4 * limit) else ():
         count += len(prompter.tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
@@ -52,6 +51,20 @@ def compose(prompter: Prompter, turns: Sequence[Turn], visuals: list[Visual], op
     thinking = text.rfind("<think>") > text.rfind("</think>") if is_continued else ending.endswith("<think>")
     may_think = "<think>" in template.source and not is_continued and not ending.endswith("</think>")
     return Prompt(ids, is_media, visuals, order, thinking, thinking or may_think, is_continued)
+
+
+def compose_raw(prompter: Prompter, content: str | Sequence[int]) -> Prompt:
+    """From text in which control tokens are the real ones, or from token ids."""
+    token_ids = prompter.tokenizer.encode(content) if isinstance(content, str) else content
+    if not token_ids:
+        raise InputError("The prompt is empty.")
+    if outside := [token_id for token_id in token_ids if not 0 <= token_id < prompter.vocab_size]:
+        raise InputError(f"The prompt has the token id {outside[0]}, and the model's end at {prompter.vocab_size - 1}.")
+    ids = np.array(token_ids, np.int32)
+    is_media = np.isin(ids, prompter.placeholder_ids)
+    if is_media.any():
+        raise InputError("The prompt has the placeholder of a picture or a video. Send those in a chat message.")
+    return Prompt(ids, is_media, [], (), is_raw=True)
 
 
 def _order_in(text: str, prompter: Prompter, visuals: list[Visual]) -> tuple[int, ...]:

@@ -73,6 +73,8 @@ class Prompt:
     may_think: bool = False
     #: The answer goes on with the last message.
     is_continued: bool = False
+    #: No chat template made it, so its answer is plain text, with no reasoning and all of its white space.
+    is_raw: bool = False
 
     def __len__(self) -> int:
         return len(self.ids)

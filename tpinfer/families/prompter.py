@@ -23,6 +23,7 @@ from tpinfer.model.blueprint import Blueprint
 from tpinfer.options import PartOptions
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class Prompter:
@@ -51,22 +52,33 @@ class Prompter:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any((self.blueprint.files.folder / name).exists() for name in TOKENIZER_FILES)
+        files = self.blueprint.files
+        return any(((files.tokenizer_folder or files.folder) / name).exists() for name in TOKENIZER_FILES)
 
     @cached_property
     def processor(self) -> Any:
+        files = self.blueprint.files
         if not self.has_tokenizer:
-            raise InputError(f"{self.name} has no tokenizer files.")
+            raise InputError(f"{'--tokenizer' if files.tokenizer_folder else self.name} has no tokenizer files.")
         try:
-            auto_class = AutoProcessor if self.multimodal else AutoTokenizer
-            processor = auto_class.from_pretrained(
-                self.blueprint.files.folder, trust_remote_code=self.blueprint.trust_remote_code
-            )
+            processor = self._load_processor()
         except Exception as error:
             raise InputError(f"The processor of {self.name} cannot be loaded: {first_line(error)}") from None
         if not processor.chat_template and hasattr(processor, "tokenizer"):
             processor.chat_template = processor.tokenizer.chat_template
         return processor
+
+    def _load_processor(self) -> Any:
+        """Another tokenizer brings its processor's settings if it has any. Otherwise they stay the model's."""
+        files, trust = self.blueprint.files, {"trust_remote_code": self.blueprint.trust_remote_code}
+        folder = files.tokenizer_folder or files.folder
+        if not self.multimodal:
+            return AutoTokenizer.from_pretrained(folder, **trust)
+        if folder == files.folder or any((folder / name).exists() for name in PROCESSOR_FILES):
+            return AutoProcessor.from_pretrained(folder, **trust)
+        tokenizer = AutoTokenizer.from_pretrained(folder, **trust)
+        template = {"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
+        return AutoProcessor.from_pretrained(files.folder, tokenizer=tokenizer, **template, **trust)
 
     @property
     def tokenizer(self) -> Any:
@@ -103,6 +115,8 @@ class Prompter:
         return None
 
     def media_refusal(self) -> str | None:
+        if self.blueprint.language_model_only:
+            return "The vision tower is not loaded (--language-model-only), so the model takes text only."
         if type(self) is Prompter and {"token_type_ids", "mm_token_type_ids"} & set(self.processor.model_input_names):
             why = "its pictures need attention in both directions, or positions of their own"
             return f"tpinfer runs {self.config.model_type} on text only: {why}."

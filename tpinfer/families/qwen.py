@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from PIL import Image
 from qwen_vl_utils.vision_process import FPS_MIN_FRAMES, smart_nframes
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
+from transformers.image_utils import SizeDict
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tpinfer.families.base import Family
@@ -50,8 +52,11 @@ class Qwen3VLPrompter(Prompter):
         vision = self.config.vision_config
         return Sizing(vision.patch_size * vision.spatial_merge_size, vision.temporal_patch_size)
 
+    def usual_size(self, kind: str, options: PartOptions) -> SizeDict:
+        return replace(getattr(self.processor, f"{kind}_processor").size, **options.processor_size)
+
     def describe_picture(self, picture: Picture, options: PartOptions, pictures: int) -> Visual:
-        size = self.sizing.picture(picture, options, self.processor.image_processor.size)
+        size = self.sizing.picture(picture, options, self.usual_size("image", options))
         text = self.processor.image_token * self.sizing.tokens(size)
         return self._visual(picture, options, [], size, text, 0.0)
 
@@ -63,7 +68,7 @@ class Qwen3VLPrompter(Prompter):
         return self._visual(clip, options, samples, size, text, float(inputs.get("second_per_grid_ts", [0])[0]))
 
     def frame_size(self, clip: Clip, options: PartOptions, count: int) -> Size:
-        return self.sizing.qwen3_frame(clip, options, count, self.processor.video_processor.size)
+        return self.sizing.qwen3_frame(clip, options, count, self.usual_size("video", options))
 
     def _visual(
         self, media: Any, options: PartOptions, samples: list[Sample], size: Size, text: str, seconds: float
@@ -87,7 +92,7 @@ class Qwen3VLPrompter(Prompter):
 
 class Qwen25VLPrompter(Qwen3VLPrompter):
     def frame_size(self, clip: Clip, options: PartOptions, count: int) -> Size:
-        return self.sizing.qwen2_frame(clip, options, count, self.processor.video_processor.size)
+        return self.sizing.qwen2_frame(clip, options, count, self.usual_size("video", options))
 
 
 class Qwen35Prompter(Qwen3VLPrompter):

@@ -12,7 +12,7 @@ from tpinfer.options import flag
 
 #: Past this many pictures, they get one line between them.
 LISTED_PICTURES = 8
-SIZE_OPTIONS = ("video_tokens", "total_pixels", "max_pixels", "min_pixels")
+SIZE_OPTIONS = ("video_tokens", "total_pixels", "max_pixels", "min_pixels", "mm_processor_kwargs")
 SIZE_KEYS = ("resized_width", "resized_height")
 
 

@@ -19,12 +19,14 @@ class SmolVLMPrompter(Prompter):
     probe_device = "meta"
 
     def picture_settings(self, picture: Picture, options: PartOptions, pictures: int) -> dict[str, Any]:
-        if options.max_pixels is None:
+        if options.max_pixels is None and not options.processor_size:
             return {}
+        edge = options.processor_size.get("longest_edge", self.processor.image_processor.size.longest_edge)
         # The processor enlarges every picture to its longest edge, so shrinking the picture alone would save nothing.
-        shape = max(picture.width, picture.height) / min(picture.width, picture.height)
-        edge = int(math.sqrt(options.max_pixels * shape))
-        return {"size": {"longest_edge": max(2, min(edge, self.processor.image_processor.size.longest_edge))}}
+        if options.max_pixels:
+            shape = max(picture.width, picture.height) / min(picture.width, picture.height)
+            edge = min(edge, int(math.sqrt(options.max_pixels * shape)))
+        return {"size": {"longest_edge": max(2, edge)}}
 
 
 class SmolVLMEncoder(Encoder):

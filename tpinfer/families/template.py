@@ -102,9 +102,9 @@ class ChatTemplate:
                 log.note_once(f"The chat template ignores --thinking, as it has no such switch.{other}")
             elif variables.setdefault(switch, is_on) != is_on:
                 raise InputError(f"--thinking {options.thinking} contradicts {switch} in --chat-template-kwargs.")
-        if options.tools and "tools" in self.variables:
-            variables["tools"] = options.tools
-        elif options.tools:
+        if options.offered_tools and "tools" in self.variables:
+            variables["tools"] = options.offered_tools
+        elif options.offered_tools:
             log.note_once("The chat template ignores --tools, so the model is not told of them.")
         return variables
 

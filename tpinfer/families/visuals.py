@@ -1,12 +1,13 @@
 """Opens a conversation's pictures and videos, and decides what is shown of each, from headers alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tpinfer.errors import InputError, first_line
 from tpinfer.families.messages import MediaPart, Turn, media_parts
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
+from tpinfer.log import plural
 from tpinfer.media import Clip, Media, Picture, open_media
 from tpinfer.media.base import Stretch
 from tpinfer.options import PartOptions
@@ -40,14 +41,31 @@ class Library:
         self.opened = {key: media for key, media in self.opened.items() if media.sources[0].path is None}
 
 
-def describe(prompter: Prompter, turns: Sequence[Turn], opener: Opener) -> list[Visual]:
-    parts = media_parts(turns)
+def check_media(prompter: Prompter, parts: Sequence[MediaPart], limits: Mapping[str, int] | None) -> None:
+    """What can be refused before any file is opened."""
     if parts and not prompter.placeholder_ids:
         raise InputError(f"{prompter.name} takes text only, and cannot be shown {parts[0].location!s:.100}.")
     if parts and (refusal := prompter.media_refusal()):
         raise InputError(refusal)
+    if limits and {"image", "video"} <= limits.keys() and len(parts) > limits["image"] + limits["video"]:
+        _check_counts([part.kind for part in parts], limits)
+
+
+def _check_counts(kinds: Sequence[str], limits: Mapping[str, int]) -> None:
+    for kind, limit in limits.items():
+        if (count := kinds.count(kind)) > limit:
+            raise InputError(f"The messages have {plural(count, kind)}, and --limit-mm-per-prompt allows {limit:,}.")
+
+
+def describe(
+    prompter: Prompter, turns: Sequence[Turn], opener: Opener, limits: Mapping[str, int] | None = None
+) -> list[Visual]:
+    parts = media_parts(turns)
+    check_media(prompter, parts, limits)
     opened = [(opener(part), part.options) for part in parts]
-    pictures = sum(isinstance(media, Picture) for media, _ in opened)
+    kinds = ["image" if isinstance(media, Picture) else "video" for media, _ in opened]
+    _check_counts(kinds, limits or {})
+    pictures = kinds.count("image")
     return [describe_one(prompter, media, options, pictures) for media, options in opened]
 
 

@@ -2,32 +2,51 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpinfer.media.base import Clip, Media, Sample
+from tpinfer.media.fence import Fence
 from tpinfer.media.frames import Animation, FrameList, frame_files
 from tpinfer.media.in_memory import is_array
 from tpinfer.media.picture import Picture, open_picture, starts_a_stream
 from tpinfer.media.source import BYTES, Source, frames_in_data_url, local_path, open_source
 from tpinfer.media.video import Video
 
-__all__ = ["Clip", "Media", "Picture", "Sample", "Source", "open_media"]
+__all__ = ["Clip", "Media", "Picture", "Sample", "Source", "fetch_media", "open_media"]
+
+
+class Frames(NamedTuple):
+    name: str
+    sources: list[Source]
+    is_already_sampled: bool
 
 
 def open_media(location: Any, frame_rate: float | None = None, timeout: float | None = None) -> Media:
-    """Open a path, URL, folder, list of frames, bytes, PIL image or array. The content decides the kind."""
+    """Open what `fetch_media` takes, or what it gave. The content decides the kind."""
+    fetched = location if isinstance(location, Source | Frames) else fetch_media(location, timeout)
+    if isinstance(fetched, Frames):
+        return FrameList(fetched.name, fetched.sources, frame_rate, fetched.is_already_sampled)
+    picture = open_picture(fetched)
+    if picture is None or starts_a_stream(fetched):
+        return Video(fetched)
+    return Animation(picture) if picture.animated else picture
+
+
+def fetch_media(location: Any, timeout: float | None = None, fence: Fence | None = None) -> Source | Frames:
+    """The bytes of a path, URL, folder, list of frames, PIL image or array. This may wait, but decodes nothing."""
     if is_array(location) and location.ndim == 4:
         location = list(location)
     if isinstance(location, str) and (frames := frames_in_data_url(location)):
         location = frames
     if isinstance(location, Sequence) and not isinstance(location, (str, *BYTES)):
-        sources = [open_source(frame, timeout) for frame in location]
-        return FrameList(f"a list of {len(sources)} frames", sources, frame_rate, is_already_sampled=True)
-    if (path := local_path(location)) and Path(path).is_dir():
-        sources = [open_source(file, timeout) for file in frame_files(Path(path))]
-        return FrameList(str(location), sources, frame_rate, is_already_sampled=False)
-    source = open_source(location, timeout)
-    picture = open_picture(source)
-    if picture is None or starts_a_stream(source):
-        return Video(source)
-    return Animation(picture) if picture.animated else picture
+        name = f"a list of {len(location)} frames"
+        if fence:
+            fence.count_frames(name, len(location))
+        return Frames(name, [open_source(frame, timeout, fence) for frame in location], is_already_sampled=True)
+    path = local_path(location)
+    if path and fence:
+        path = fence.real_path(str(location), path)
+    if path and Path(path).is_dir():
+        sources = [open_source(file, timeout, fence) for file in frame_files(Path(path), fence)]
+        return Frames(str(location), sources, is_already_sampled=False)
+    return open_source(location, timeout, fence)

@@ -10,6 +10,7 @@ from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.media import limits
 from tpinfer.media.base import Clip, Sample
+from tpinfer.media.fence import Fence
 from tpinfer.media.picture import Picture, decoding, open_picture, to_rgb
 from tpinfer.media.source import Source, open_source
 
@@ -60,21 +61,21 @@ class FrameList(Clip):
             yield ImageOps.pad(self._picture(sample.mark, check=False).read(), (self.width, self.height))
 
 
-def frame_files(folder: Path) -> list[Path]:
+def frame_files(folder: Path, fence: Fence | None = None) -> list[Path]:
     """The pictures in a folder, in natural order. Hidden files and such as Thumbs.db are passed over."""
     files = [file for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")]
     if len(files) > limits.FOLDER_FRAMES:
         raise InputError(f"{folder}: {len(files):,} files is more than the limit of {limits.FOLDER_FRAMES:,} frames.")
     # A file that is named like a picture and is none stays in, to be reported and not silently dropped.
     named = Image.registered_extensions()
-    pictures = [file for file in files if file.suffix.lower() in named or _is_picture(file)]
+    pictures = [file for file in files if file.suffix.lower() in named or _is_picture(file, fence)]
     if len(pictures) < len(files):
         log.note(f"{folder}: left out {log.plural(len(files) - len(pictures), 'file')} that held no picture.")
     return sorted(pictures, key=natural_order)
 
 
-def _is_picture(file: Path) -> bool:
-    return file.stat().st_size > 0 and open_picture(open_source(file), check=False) is not None
+def _is_picture(file: Path, fence: Fence | None) -> bool:
+    return file.stat().st_size > 0 and open_picture(open_source(file, None, fence), check=False) is not None
 
 
 def natural_order(path: Path) -> tuple[list[str | int], str]:

@@ -9,6 +9,8 @@ FOLDER_FRAMES = 200_000
 DOWNLOAD_BYTES = 16 * 2**30
 #: For a server to answer, and then for each further megabyte.
 DOWNLOAD_SECONDS = 60.0
+#: For one request to a server: all its downloads, and all its frames that come in lists, each a temporary file.
+REQUEST_DOWNLOAD_BYTES, REQUEST_FRAMES = 4 * 2**30, 2048
 
 
 def check_pixels(name: str, width: int, height: int, limit: int) -> None:

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, BinaryIO
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -20,6 +20,7 @@ from PIL.Image import Image
 from tpinfer.errors import InputError, reading
 from tpinfer.log import MIB, size_text
 from tpinfer.media import limits
+from tpinfer.media.fence import Fence
 from tpinfer.media.in_memory import is_array, to_image
 
 BYTES = (bytes, bytearray, memoryview)
@@ -33,6 +34,8 @@ class Source:
     #: None for content that was fetched, which lies in `spool` and has to be sent to the other ranks.
     path: str | None = None
     spool: IO[bytes] | None = None
+    #: Its path has passed a fence, and must not turn into a link to somewhere else afterwards.
+    is_fenced: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "spool": None}
@@ -41,9 +44,13 @@ class Source:
         # By descriptor: the spool has no name, so nothing is left behind, and each reader gets its own position.
         path = f"/proc/self/fd/{self.spool.fileno()}" if self.spool else str(self.path)
         try:
-            return open(os.open(path, os.O_RDONLY), "rb")
+            file = open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb")  # noqa: SIM115
         except OSError as error:
             raise InputError(f"{self.name}: {error.strerror}.") from None
+        if self.is_fenced and os.readlink(f"/proc/self/fd/{file.fileno()}") != self.path:
+            file.close()
+            raise InputError(f"{self.name}: it was replaced while it was being read.")
+        return file
 
 
 def local_path(location: Any) -> str | None:
@@ -64,7 +71,7 @@ def is_url(text: str) -> bool:
     return text[:5].lower() == "data:" or bool(found and scheme.isalnum())
 
 
-def open_source(location: Any, timeout: float | None = None) -> Source:
+def open_source(location: Any, timeout: float | None = None, fence: Fence | None = None) -> Source:
     if is_array(location):
         return _image(to_image(location))
     if isinstance(location, Image):
@@ -75,11 +82,11 @@ def open_source(location: Any, timeout: float | None = None) -> Source:
         raise InputError(f"Media must be a path, a URL, bytes, a PIL image or an array, not {location!r:.60}.")
     text = str(location)
     if path := local_path(text):
-        return _file(text, path)
+        return _fenced_file(text, path, fence) if fence else _file(text, path)
     if text[:5].lower() == "data:":
         return _data_url(text)
     if text.lower().startswith(("http://", "https://")):
-        return _download(text, min(timeout or limits.DOWNLOAD_SECONDS, limits.DOWNLOAD_SECONDS))
+        return _download(text, min(timeout or limits.DOWNLOAD_SECONDS, limits.DOWNLOAD_SECONDS), fence)
     raise InputError(f"{text}: only file://, data:, http:// and https:// URLs are read.")
 
 
@@ -111,6 +118,11 @@ def _file(name: str, path: str) -> Source:
     path = os.path.realpath(path)
     # A copy can keep the size and the modification time, but not the inode's change time.
     return Source(name, f"{path}:{status.st_size}:{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}", path)
+
+
+def _fenced_file(name: str, path: str, fence: Fence) -> Source:
+    real_path = fence.real_path(name, path)
+    return replace(_file(name, real_path), path=real_path, is_fenced=True)
 
 
 def _spool(name: str, content: Iterable[bytes]) -> Source:
@@ -149,7 +161,7 @@ def _data_url(url: str) -> Source:
         raise InputError(f"{name}: not valid base64.") from None
 
 
-def _download(url: str, seconds: float) -> Source:
+def _download(url: str, seconds: float, fence: Fence | None) -> Source:
     too_slow = InputError(f"{url}: timed out; the server sent less than a megabyte in {seconds:g} s.")
 
     def body(response: requests.Response) -> Iterator[bytes]:
@@ -166,14 +178,22 @@ def _download(url: str, seconds: float) -> Source:
                     raise too_slow
             if chunk is None:
                 return
+            if fence:
+                fence.count_bytes(url, len(chunk))
             yield chunk
 
+    settings: dict[str, Any] = {"headers": {"User-Agent": "tpinfer"}, "hooks": {"response": _skip_redirect_body}}
     try:
-        with requests.get(url, stream=True, timeout=seconds, headers={"User-Agent": "tpinfer"}) as response:
+        with (
+            fence.session() if fence else requests.Session() as session,
+            session.get(url, stream=True, timeout=seconds, **settings) as response,
+        ):
             if not response.ok:
                 raise InputError(f"{url}: the server answered {response.status_code} {response.reason}.")
             _check_size(url, int(response.headers.get("Content-Length", 0)))
             return _spool(url, body(response))
+    except InputError:
+        raise
     except requests.Timeout:
         raise too_slow from None
     except requests.exceptions.ChunkedEncodingError:
@@ -183,3 +203,9 @@ def _download(url: str, seconds: float) -> Source:
         while inner := cause.__cause__ or cause.__context__:
             cause = inner
         raise InputError(f"{url}: could not be fetched: {cause}.") from None
+
+
+def _skip_redirect_body(response: requests.Response, **_: Any) -> None:
+    """requests would read it into memory, however long it is."""
+    if response.is_redirect:
+        response.raw.close()

@@ -70,9 +70,16 @@ class Holding:
 
 class Blueprint:
     def __init__(
-        self, files: ModelFiles, config: Any, dtype: torch.dtype, extra_plan: Mapping[str, str], trust_remote_code: bool
+        self,
+        files: ModelFiles,
+        config: Any,
+        dtype: torch.dtype,
+        extra_plan: Mapping[str, str],
+        trust_remote_code: bool,
+        language_model_only: bool = False,
     ) -> None:
         self.files, self.config, self.dtype, self.trust_remote_code = files, config, dtype, trust_remote_code
+        self.language_model_only = language_model_only
         self.quantization = read_quantization(getattr(config, "quantization_config", None))
         self.whole: Blueprint | None = None  # if this has only the first layers of it
         self.skeleton = self.build()
@@ -97,7 +104,7 @@ class Blueprint:
         if vars(text).get("layer_types"):
             text.layer_types = text.layer_types[:count]
         text.num_hidden_layers = min(count, self.layers)
-        shorter = Blueprint(self.files, config, dtype, extra_plan, self.trust_remote_code)
+        shorter = Blueprint(self.files, config, dtype, extra_plan, self.trust_remote_code, self.language_model_only)
         shorter.whole = self
         return shorter
 
@@ -161,9 +168,19 @@ class Blueprint:
         """Every parameter of one rank, a tied pair once."""
         cuts = {name: cut for share in self.shares(ranks, rank) for name, cut in share.cuts().items()}
         packed = self._packed()
-        return {
-            name: self._holding(name, cuts.get(name), name in packed) for name in self.shapes if name not in self.tied
-        }
+        loaded = [name for name in self.shapes if name not in self.tied and name not in self.unloaded]
+        return {name: self._holding(name, cuts.get(name), name in packed) for name in loaded}
+
+    @cached_property
+    def unloaded(self) -> frozenset[str]:
+        """The parameters of the vision tower and its projector, if they are left out."""
+        if not self.language_model_only:
+            return frozenset()
+        model = self.skeleton
+        modules = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+        needed = {parameter for module in modules for parameter in module.parameters()}
+        named = model.named_parameters(remove_duplicate=False)
+        return frozenset(name for name, parameter in named if parameter not in needed)
 
     def unsplit_share(self) -> float:
         """Of the language model's parameters, by count."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
@@ -22,6 +22,8 @@ class ModelFiles:
     folder: Path
     #: The commit that the settings came from, which the weights must come from too. None for a local folder.
     commit: str | None = None
+    #: Where the tokenizer is, if it is not the model's own.
+    tokenizer_folder: Path | None = None
 
     def weight_files(self) -> list[Path]:
         if not (self.folder / INDEX).exists():
@@ -47,19 +49,24 @@ class ModelFiles:
         return all(path.exists() for path in self.weight_files())
 
 
-def fetch_settings(name: str, revision: str | None, with_code: bool) -> ModelFiles:
+def fetch_settings(name: str, revision: str | None, with_code: bool, tokenizer: str | None = None) -> ModelFiles:
     """Everything but the weights: a few megabytes, enough to check and plan a job."""
+    files = _find(name, revision, with_code)
+    if not (files.folder / "config.json").exists():
+        raise InputError(f"{name} has no config.json, so it is not a Transformers model.")
+    if tokenizer in (None, name):
+        return files
+    return replace(files, tokenizer_folder=_find(str(tokenizer), None, with_code).folder)
+
+
+def _find(name: str, revision: str | None, with_code: bool) -> ModelFiles:
     folder = Path(os.path.expanduser(name))
     if folder.exists() or name.startswith(("/", ".", "~")):
         if not folder.is_dir():
             raise InputError(f"Model folder {name} {'is a file' if folder.exists() else 'does not exist'}.")
-        files = ModelFiles(name, folder)
-    else:
-        folder = _download(name, revision, SETTINGS + ["*.py"] * with_code, bars=False)
-        files = ModelFiles(name, folder, folder.name)
-    if not (folder / "config.json").exists():
-        raise InputError(f"{name} has no config.json, so it is not a Transformers model.")
-    return files
+        return ModelFiles(name, folder)
+    folder = _download(name, revision, [*SETTINGS, "*.py"] if with_code else SETTINGS, bars=False)
+    return ModelFiles(name, folder, folder.name)
 
 
 def fetch_weights(files: ModelFiles) -> None:

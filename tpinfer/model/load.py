@@ -41,6 +41,9 @@ def load_share(blueprint: Blueprint, ranks: int, rank: int, device: torch.device
             setattr(model.get_submodule(owner), f"{leaf}_packing", holding.packing)
         progress.advance(holding.bytes)
     progress.close()
+    for name in blueprint.unloaded:  # empty, and of as many axes, since the patches tell modules apart by that
+        shape, dtype = blueprint.shapes[name]
+        internals.set_parameter(model, name, torch.empty([0] * max(1, len(shape)), dtype=dtype))
     for second, first in blueprint.tied.items():
         internals.set_parameter(model, second, model.get_parameter(first))
     for name, buffer in model.named_buffers():

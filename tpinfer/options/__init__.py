@@ -11,6 +11,7 @@ from tpinfer.options.request import (
     StructuredOutput,
     TemplateOptions,
 )
+from tpinfer.options.server import ServerOptions, VllmOptions
 
 __all__ = [
     "CallOptions",
@@ -22,8 +23,10 @@ __all__ = [
     "PartOptions",
     "RequestOptions",
     "Sampling",
+    "ServerOptions",
     "StructuredOutput",
     "TemplateOptions",
+    "VllmOptions",
     "flag",
     "option",
     "refuse_unknown",

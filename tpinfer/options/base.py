@@ -8,15 +8,19 @@ from difflib import get_close_matches
 from typing import Any, Self
 
 from tpinfer.errors import InputError
-from tpinfer.options.parsers import Parser, boolean, texts
+from tpinfer.options.parsers import Parser, boolean
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 100
 
 
 def option(parse: Parser, metavar: str, help: str, default: Any = None, alias: str | None = None) -> Any:
-    """`alias` is a second flag for it. A metavar of FILE marks a path, which in a file is relative to that file."""
-    metadata = {"parse": parse, "metavar": metavar, "help": help, "alias": alias, "repeatable": parse is texts}
+    """`alias` is a second flag for it.
+
+    A metavar of FILE marks a path, which in a file is relative to that file. One that ends in "..." takes several
+    words. JSON can also be given a key at a time, as in `--name.key value`.
+    """
+    metadata = {"parse": parse, "metavar": metavar, "help": help, "alias": alias}
     return dataclasses.field(default=default, metadata=metadata)
 
 

@@ -1,10 +1,12 @@
 """Options that hold for as long as the model is loaded."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tpinfer.errors import InputError
+from tpinfer.options import parsers
 from tpinfer.options.base import Options, option, switch
-from tpinfer.options.parsers import count, fraction, name, one_of, positive
+from tpinfer.options.parsers import count, fraction, name, one_of, positive, token_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,12 +16,9 @@ class ModelOptions(Options):
     model: str | None = option(name, "ID_OR_DIR", "hub id or folder; else TPINFER_MODEL, else one to suit the machine")
     revision: str | None = option(name, "R", "branch, tag or commit on the hub")
     trust_remote_code: bool = switch("allow Python code that comes with the model")
-    dtype: str = option(
-        one_of("auto", "bfloat16", "float16", "float32"),
-        "auto|bfloat16|float16|float32",
-        "auto follows the checkpoint",
-        "auto",
-    )
+    tokenizer: str | None = option(name, "ID_OR_DIR", "take the tokenizer and its chat template from here")
+    language_model_only: bool = switch("leave the vision tower unloaded, and take text only")
+    dtype: str = option(parsers.dtype, "auto|bfloat16|float16|float32", "auto follows the checkpoint", "auto")
     device: str = option(one_of("auto", "cuda", "cpu"), "auto|cuda|cpu", "auto takes GPUs if there are any", "auto")
     kernels: str = option(one_of("auto", "torch"), "auto|torch", "torch avoids tpinfer's own kernels", "auto")
     timeout: float | None = option(positive, "SECONDS", "how long a rank may stall (300) or take to join (90)")
@@ -32,10 +31,15 @@ class EngineOptions(Options):
     gpu_memory: float | None = option(positive, "GIB", "the most memory that a rank may use, on CPU too")
     gpu_memory_utilization: float | None = option(fraction, "F", "the same, as a fraction of the card's total")
     skip_memory_check: bool = switch("run although the plan says that the job does not fit")
-    max_model_len: int | None = option(count, "TOKENS", "limit on prompt plus answer, and what the plan reserves")
-    max_total_tokens: int | None = option(count, "TOKENS", "most tokens in the KV cache, over all requests")
-    max_num_batched_tokens: int | None = option(count, "N", "tokens in a prefill step (2048 on GPU, 512 on CPU)")
+    max_model_len: int | None = option(
+        parsers.token_count_or_auto, "TOKENS", "limit on prompt plus answer, and what the plan reserves"
+    )
+    max_total_tokens: int | None = option(token_count, "TOKENS", "most tokens in the KV cache, over all requests")
+    max_num_batched_tokens: int | None = option(token_count, "N", "tokens in a prefill step (GPU 2048, CPU 512)")
     enforce_eager: bool = switch("use no CUDA graphs, nor their counterpart on CPU")
+    limit_mm_per_prompt: Mapping[str, int] | None = option(
+        parsers.media_limits, "JSON", 'most pictures and videos in a request: {"image": 8, "video": 1}'
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llguidance import LLMatcher, grammar_from
@@ -22,24 +22,52 @@ def from_json_schema(schema: Mapping[str, Any]) -> str:
             f'--json-schema takes the schema itself, such as {{"type": "object", ...}}. '
             f"This has only the keys {', '.join(schema):.100}."
         )
-    return _checked("--json-schema", json.dumps(schema))
+    return _checked("--json-schema", "json_schema", json.dumps(schema))
 
 
 def from_regex(pattern: str) -> str:
-    return _checked("--regex", pattern)
+    return _checked("--regex", "regex", pattern)
 
 
 def from_choices(choices: tuple[str, ...]) -> str:
-    return _checked("--choice", json.dumps(choices))
+    return _checked("--choice", "choice", json.dumps(choices))
+
+
+def from_functions(
+    functions: Sequence[Mapping[str, Any]], tags: Sequence[str], parallel: bool, instead: Mapping[str, Any] | None
+) -> str:
+    """Calls whose arguments fit their functions' parameters, or else JSON that fits the schema `instead`.
+
+    `tags` are what opens and closes a call, as Lark writes them.
+    """
+    opening, closing = tags
+    calls = []
+    for function in functions:
+        head = f'\n{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "arguments": '
+        parameters = function.get("parameters") or {"properties": {}, "additionalProperties": False}
+        if not isinstance(parameters, Mapping):
+            raise InputError(f"--tools: the parameters of {function['name']!r:.60} must be a JSON Schema.")
+        calls.append(f"{json.dumps(head, ensure_ascii=False)} {_lark_json({**parameters, 'type': 'object'})}")
+    start = 'call ("\\n" call)*' if parallel else "call"
+    rules = [
+        f"start: {start}" if instead is None else f"start: {start} | {_lark_json(instead)}",
+        f'call: {opening} function "}}\\n" {closing}',
+        f"function: {' | '.join(calls)}",
+    ]
+    return _checked("--tools", "lark", "\n".join(rules))
+
+
+def _lark_json(schema: Mapping[str, Any]) -> str:
+    return f"%json {json.dumps({'x-guidance': JSON_STYLE, **schema})}"
 
 
 @functools.lru_cache(maxsize=64)
-def _checked(flag: str, source: str) -> str:
+def _checked(flag: str, kind: Any, source: str) -> str:
     try:
-        if flag == "--json-schema":
+        if kind == "json_schema":
             grammar = LLMatcher.grammar_from_json_schema(source, defaults=JSON_STYLE)
         else:
-            grammar = grammar_from("regex" if flag == "--regex" else "choice", source)
+            grammar = grammar_from(kind, source)
         is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     except ValueError as error:
         is_error, messages = True, [str(error)]

@@ -9,8 +9,10 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
+from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.text import parse_json, read_json, read_text
 
@@ -20,6 +22,10 @@ RESERVED_TEMPLATE_ARGUMENTS = {
     *("conversation", "conversations", "messages", "tools", "chat_template", "tokenize"),
     *("add_generation_prompt", "continue_final_message"),
 }
+PROCESSOR_ARGUMENTS = (
+    *("size", "min_pixels", "max_pixels", "total_pixels", "video_tokens"),
+    *("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "video_start", "video_end"),
+)
 
 
 def boolean(value: Any) -> bool:
@@ -78,6 +84,22 @@ fraction = number("a number above 0, at most 1", lambda n: 0 < n <= 1)
 penalty = number("a number from -2 to 2", lambda n: -2 <= n <= 2)
 
 
+def dtype(value: Any) -> str:
+    word = str(value).removeprefix("torch.")
+    return one_of("auto", "bfloat16", "float16", "float32")({"half": "float16", "float": "float32"}.get(word, word))
+
+
+def token_count(value: Any) -> int:
+    """As vLLM reads it: 32k is 32,000, and 32K is 32,768."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):
+        value = int(Decimal(match[1]) * {"k": 1000, "K": 2**10, "m": 1000**2, "M": 2**20}[match[2]])
+    return int(count(value))
+
+
+def token_count_or_auto(value: Any) -> int | None:
+    return None if str(value) in ("auto", "-1") else token_count(value)
+
+
 def on_or_off(value: Any) -> str:
     word = str(value).strip().lower()
     try:
@@ -114,7 +136,7 @@ def is_path(value: Any) -> bool:
     )
 
 
-def _json(value: Any) -> Any:
+def any_json(value: Any) -> Any:
     """From JSON text, or from Python's values, of which it makes a copy."""
     try:
         return parse_json(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
@@ -125,13 +147,13 @@ def _json(value: Any) -> Any:
 
 
 def _json_or_file(value: Any) -> Any:
-    return read_json(name(value)) if is_path(value) else _json(value)
+    return read_json(name(value)) if is_path(value) else any_json(value)
 
 
 def logit_bias(value: Any) -> dict[int, float] | None:
     wanted = 'token ids with numbers from -100 to 100, as in {"198": -100}'
     token_id, bias = number(wanted, lambda n: n >= 0, whole=True), number(wanted, lambda n: -100 <= n <= 100)
-    table = value if isinstance(value, Mapping) else _json(value)
+    table = value if isinstance(value, Mapping) else any_json(value)
     if not isinstance(table, Mapping):
         raise ValueError(wanted)
     return {token_id(key): bias(amount) for key, amount in table.items()} or None
@@ -157,8 +179,45 @@ def tools(value: Any) -> list[dict[str, Any]] | None:
     return listed or None
 
 
+def media_limits(value: Any) -> dict[str, int] | None:
+    wanted = 'counts, as in {"image": 8, "video": 1}'
+    limits, limit = any_json(value), number(wanted, lambda n: n >= 0, whole=True)
+    if not isinstance(limits, dict) or limits.keys() - {"image", "video", "audio"}:
+        raise ValueError(wanted)
+    if any(isinstance(own, dict) and own.keys() - {"count"} for own in limits.values()):
+        log.note_once("--limit-mm-per-prompt: only the counts are used. Each request is planned at its real size.")
+    counts = {kind: own.get("count") if isinstance(own, dict) else own for kind, own in limits.items()}
+    return {kind: limit(own) for kind, own in counts.items() if own is not None} or None
+
+
+def processor_arguments(value: Any) -> dict[str, Any] | None:
+    arguments = any_json(value)
+    if not isinstance(arguments, dict) or arguments.keys() - PROCESSOR_ARGUMENTS:
+        raise ValueError(f"a JSON object with any of {', '.join(PROCESSOR_ARGUMENTS)}")
+    arguments = {key: own for key, own in arguments.items() if own is not None}
+    if isinstance(arguments.get("fps"), list) and len(arguments["fps"]) == 1:  # as qwen-vl-utils gives it
+        [arguments["fps"]] = arguments["fps"]
+    if not boolean(arguments.pop("do_sample_frames", True)):
+        log.note_once("do_sample_frames has no effect: a video file is sampled, and a list of frames is not.")
+    if "size" in arguments:
+        size = arguments["size"]
+        if not isinstance(size, dict) or not size or size.keys() - {"longest_edge", "shortest_edge"}:
+            raise ValueError("a size with longest_edge or shortest_edge")
+        arguments["size"] = {edge: count(own) for edge, own in size.items()}
+    return arguments or None
+
+
+def tool_choice(value: Any) -> str:
+    """Or OpenAI's object that names a function."""
+    function = value.get("function") if isinstance(value, Mapping) else None
+    choice = function.get("name") if isinstance(function, Mapping) else value
+    if not isinstance(choice, str) or not choice:
+        raise ValueError("auto, none, required or a function's name")
+    return choice
+
+
 def template_arguments(value: Any) -> dict[str, Any] | None:
-    arguments = _json(value)
+    arguments = any_json(value)
     if not isinstance(arguments, dict):
         raise ValueError('a JSON object, such as {"add_vision_id": true}')
     if reserved := sorted(arguments.keys() & RESERVED_TEMPLATE_ARGUMENTS):
@@ -169,7 +228,7 @@ def template_arguments(value: Any) -> dict[str, Any] | None:
 def chat_template(value: Any) -> str:
     template = read_text(name(value)) if is_path(value) else text(value)
     if re.match(r'\s*\{\s*"chat_template"', template):  # a checkpoint's chat_template.json
-        template = text(_json(template)["chat_template"])
+        template = text(any_json(template)["chat_template"])
     if not re.search(r"\{[{%]", template):
         raise InputError(f"{value!s:.100}: it holds no Jinja template.")
     return template

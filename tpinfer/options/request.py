@@ -35,7 +35,7 @@ class Sampling(Options):
         number(f"a whole number from 1 to {MOST_SAMPLES}", lambda n: 1 <= n <= MOST_SAMPLES, whole=True),
         "N",
         "samples to draw; under torchrun, write --num-samples",
-        alias="num_samples",  # torchrun takes --n for the start of one of its own flags
+        alias="--num-samples",  # torchrun takes --n for the start of one of its own flags
     )
     stop: tuple[str, ...] | None = option(parsers.texts, "TEXT", "end the answer before this text; repeatable")
     ignore_eos: bool = switch("go on past the end token")
@@ -76,7 +76,8 @@ class StructuredOutput(Options):
         """A new form takes the place of the old, of whichever kind."""
         unset: dict[str, Any] = dict.fromkeys(StructuredOutput.names())
         is_replaced = any(values.get(name) is not None for name in unset)
-        return Options.updated(dataclasses.replace(self, **unset) if is_replaced else self, values)
+        base = dataclasses.replace(self, **unset) if is_replaced else self
+        return super(StructuredOutput, base).updated(values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,10 +88,28 @@ class TemplateOptions(Options):
     tools: Sequence[Mapping[str, Any]] | None = option(
         parsers.tools, "FILE", "functions that it may call, in OpenAI's form"
     )
+    tool_choice: str | None = option(parsers.tool_choice, "CHOICE", "auto, none, required or a function's name")
+    parallel_tool_calls: str | None = option(parsers.on_or_off, "on|off", "off ends the answer after one call")
     chat_template: str | None = option(parsers.chat_template, "FILE", "a Jinja template, in place of the model's")
     chat_template_kwargs: Mapping[str, Any] | None = option(parsers.template_arguments, "JSON", "variables for it")
     continue_final_message: bool = switch("go on with the last message, which is the assistant's")
     parse_special_tokens: bool = switch("read such as <tool_call> in any message as the real token")
+
+    @property
+    def offered_tools(self) -> Sequence[Mapping[str, Any]] | None:
+        """Those that the model is told of."""
+        return None if self.tool_choice == "none" else self.tools
+
+    def required_functions(self) -> list[Mapping[str, Any]]:
+        """The answer must call one of these. Empty if it need call none."""
+        if self.tool_choice in (None, "auto", "none"):
+            return []
+        functions = [tool["function"] for tool in self.tools or ()]
+        chosen = [function for function in functions if self.tool_choice in ("required", function["name"])]
+        if not chosen:
+            lacking = "no such function" if functions else "none"
+            raise InputError(f"--tool-choice is {self.tool_choice!r:.60}, and --tools has {lacking}.")
+        return chosen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +124,9 @@ class MediaOptions(Options):
     total_pixels: int | None = option(count, "N", "most pixels in a video, counting a pair of frames once")
     video_start: float | None = option(clock, "TIME", "seconds or h:mm:ss")
     video_end: float | None = option(clock, "TIME", "seconds or h:mm:ss")
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        parsers.processor_arguments, "JSON", "these as vLLM takes them, and the processor's size"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,6 +136,25 @@ class MediaOptions(Options):
             )
         if self.max_pixels and (self.min_pixels or 0) > self.max_pixels:
             raise InputError(f"--min-pixels ({self.min_pixels:,}) is more than --max-pixels ({self.max_pixels:,}).")
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """Keys of `mm_processor_kwargs` that are options of their own move to those, unless they are set too."""
+        if values.get("mm_processor_kwargs") is None:
+            return super().updated(values)
+        arguments = MediaOptions(mm_processor_kwargs=values["mm_processor_kwargs"]).mm_processor_kwargs or {}
+        moved, kept = {}, dict(self.mm_processor_kwargs or {})
+        for key, value in arguments.items():
+            if (name := "nframes" if key == "num_frames" else key) in self.names():
+                moved[name] = value
+            else:
+                kept[key] = value
+        given = {name: value for name, value in values.items() if value is not None}
+        return super().updated({**moved, **given, "mm_processor_kwargs": kept})
+
+    @property
+    def processor_size(self) -> dict[str, int]:
+        """Edges in place of the processor's own."""
+        return dict((self.mm_processor_kwargs or {}).get("size", {}))
 
 
 @dataclass(frozen=True, kw_only=True)

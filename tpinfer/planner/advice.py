@@ -29,14 +29,14 @@ def require_fit(case: Case) -> Plan:
 def advise(case: Case) -> list[str]:
     plan = case.plan()
     if not plan.fits:
-        return [*_shortfalls(case, plan), *(_remedies(case, plan) or ["No change of one setting makes it fit."])]
+        return [*shortfalls(case, plan), *(_remedies(case, plan) or ["No change of one setting makes it fit."])]
     lines = _headroom(case)
     if plan.job.graphs and not plan.graphs:
         lines.append("There is no room for graphs, so decoding will be slower.")
     return lines
 
 
-def _shortfalls(case: Case, plan: Plan) -> list[str]:
+def shortfalls(case: Case, plan: Plan) -> list[str]:
     lines = []
     if not plan.job.answer_tokens:
         limit, why = context_limit(case.family, case.options)

@@ -27,10 +27,12 @@ class Case:
     prompt: Prompt | int
     turns: Sequence[Turn] = ()
     max_num_seqs: int = 1
+    #: With a bare length, media that is planned for all the same.
+    assumed_visuals: tuple[Visual, ...] = ()
 
     def plan(self) -> Plan:
         job = size_job(self.family, self.prompt, self.request, self.options, self.target.cuda, self.max_num_seqs)
-        return make_plan(self.family, job, self.target)
+        return make_plan(self.family, replace(job, visuals=job.visuals or self.assumed_visuals), self.target)
 
     @property
     def visuals(self) -> list[Visual]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tpinfer import log
 from tpinfer.families import remarks
-from tpinfer.families.compose import compose, refuse_long_text
+from tpinfer.families.compose import compose, compose_raw, refuse_long_text
 from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Visual
 from tpinfer.planner.case import Case
@@ -18,8 +18,15 @@ HINT = "hint"
 
 def with_conversation(case: Case, turns: Sequence[Turn], visuals: list[Visual]) -> Case:
     prompter = case.family.prompter
-    refuse_long_text(prompter, turns, *context_limit(case.family, case.options))
+    text = "\n".join(part for turn in turns for part in turn.parts if isinstance(part, str))
+    refuse_long_text(prompter, text, *context_limit(case.family, case.options))
     return with_budgets_met(replace(case, turns=turns, prompt=compose(prompter, turns, visuals, case.request)))
+
+
+def with_raw_prompt(case: Case, content: str | Sequence[int]) -> Case:
+    if isinstance(content, str):
+        refuse_long_text(case.family.prompter, content, *context_limit(case.family, case.options))
+    return replace(case, prompt=compose_raw(case.family.prompter, content))
 
 
 @dataclass

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from tpinfer import log
-from tpinfer.errors import InputError, TpinferError, first_line, reading
+from tpinfer.errors import InputError, first_line, reading
 from tpinfer.families.prompt import Prompt
 from tpinfer.families.prompter import Prompter
 
@@ -59,7 +59,7 @@ class Guide:
         if self.matcher:
             mask = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)[: self._mask_bytes]
             if self.matcher.is_error():
-                raise TpinferError(f"The answer's form could not be kept: {_cause(self.matcher)}")
+                raise InputError(f"The answer's form could not be kept: {_cause(self.matcher)}")
             return mask | self._mask_of([self.opener]) if self.may_open else mask
         return ~self._mask_of([*self.prompter.end_tokens, self.opener, self.closer]) if self.must_answer else None
 

@@ -1,0 +1,156 @@
+"""Answers in OpenAI's shapes, whole or as the chunks of a stream."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from tpinfer.engine.results import Answer, Delta, Result, TopLogprobs
+
+Json = dict[str, Any]
+#: A token's id, its log-probability, and the likeliest tokens in its place.
+Scored = tuple[int, float, TopLogprobs]
+
+
+class Reply:
+    """To one request. Its prompts are numbered, and each has `n` choices."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: str, n: int, token_bytes: Callable[[int], bytes]) -> None:
+        self.n, self.token_bytes = n, token_bytes
+        self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        answers = [answer for result in results for answer in result.answers]
+        choices = [
+            {
+                "index": index,
+                **self._whole_choice(index, answer),
+                "logprobs": None if answer.top_logprobs is None else self._logprobs(index, _scored(answer)),
+                "finish_reason": answer.finish_reason,
+            }
+            for index, answer in enumerate(answers)
+        ]
+        return {**self.head, "object": self.whole_object, "choices": choices, "usage": usage(results)}
+
+    def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
+        """Every choice of a prompt is finished together, when its last one ends."""
+        first, choices = prompt_number * self.n, {}
+        if content := self._added(first + delta.sample, delta):
+            choices[first + delta.sample] = content
+        for index, answer in enumerate(delta.result.answers if delta.result else (), first):
+            choices[index] = self._finished(choices.get(index) or self._content(index, Delta()), answer)
+        for index, content in choices.items():
+            yield self.chunk([{"index": index, "logprobs": None, "finish_reason": None, **content}])
+
+    def chunk(self, choices: list[Json]) -> Json:
+        return {**self.head, "object": self.chunk_object, "choices": choices}
+
+    def _added(self, index: int, delta: Delta) -> Json:
+        """Empty while text is held back."""
+        if delta.token_id is None or delta.logprob is None or delta.top_logprobs is None:
+            return self._content(index, delta) if delta.text or delta.reasoning else {}
+        logprobs = self._logprobs(index, [(delta.token_id, delta.logprob, delta.top_logprobs)])
+        return {**self._content(index, delta), "logprobs": logprobs}
+
+    def _token(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _finished(self, content: Json, answer: Answer) -> Json:
+        return {**content, "finish_reason": answer.finish_reason}
+
+    def _whole_choice(self, index: int, answer: Answer) -> Json:
+        raise NotImplementedError
+
+    def _content(self, index: int, delta: Delta) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, index: int, tokens: Iterable[Scored]) -> Json:
+        raise NotImplementedError
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: str, n: int, token_bytes: Callable[[int], bytes], shows_reasoning: bool) -> None:
+        super().__init__(model, n, token_bytes)
+        self.shows_reasoning = shows_reasoning
+        self.begun: set[int] = set()
+
+    def _whole_choice(self, index: int, answer: Answer) -> Json:
+        content = None if answer.tool_calls and not answer.text else answer.text
+        calls = {"tool_calls": answer.tool_calls} if answer.tool_calls else {}
+        message = {"role": "assistant", "content": content, "refusal": None}
+        return {"message": message | self._reasoning(answer.reasoning) | calls}
+
+    def _content(self, index: int, delta: Delta) -> Json:
+        opening = {} if index in self.begun else {"role": "assistant", "content": ""}
+        self.begun.add(index)
+        text = {"content": delta.text} if delta.text else {}
+        return {"delta": opening | text | (self._reasoning(delta.reasoning) if delta.reasoning else {})}
+
+    def _finished(self, content: Json, answer: Answer) -> Json:
+        if answer.tool_calls:
+            content["delta"]["tool_calls"] = [{"index": index, **call} for index, call in enumerate(answer.tool_calls)]
+        return super()._finished(content, answer)
+
+    def _reasoning(self, text: str | None) -> Json:
+        """Under vLLM's name for it, and under the older one that many clients still read."""
+        return dict.fromkeys(("reasoning", "reasoning_content"), text if self.shows_reasoning else None)
+
+    def _logprobs(self, index: int, tokens: Iterable[Scored]) -> Json:
+        def entry(token_id: int, logprob: float) -> Json:
+            return {"token": self._token(token_id), "logprob": logprob, "bytes": list(self.token_bytes(token_id))}
+
+        content = [
+            {**entry(token_id, logprob), "top_logprobs": [entry(own["token_id"], own["logprob"]) for own in top]}
+            for token_id, logprob, top in tokens
+        ]
+        return {"content": content, "refusal": None}
+
+
+class TextReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model: str, n: int, token_bytes: Callable[[int], bytes], echoes: Sequence[str]) -> None:
+        """`echoes` has the text with which each prompt's answers begin, if they are to."""
+        super().__init__(model, n, token_bytes)
+        self.unsent_echoes = dict(enumerate(echo for echo in echoes for _ in range(n)))
+        self.offsets: Counter[int] = Counter()
+
+    def _whole_choice(self, index: int, answer: Answer) -> Json:
+        return self._content(index, Delta(answer.text))
+
+    def _content(self, index: int, delta: Delta) -> Json:
+        return {"text": self.unsent_echoes.pop(index, "") + delta.text}
+
+    def _logprobs(self, index: int, tokens: Iterable[Scored]) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token_id, logprob, top in tokens:
+            token = self._token(token_id)
+            likeliest = {self._token(own["token_id"]): own["logprob"] for own in top}
+            for column, value in zip(
+                columns.values(), (token, logprob, likeliest | {token: logprob}, self.offsets[index])
+            ):
+                column.append(value)
+            self.offsets[index] += len(token)
+        return columns
+
+
+def usage(results: Sequence[Result]) -> Json:
+    generated = sum(len(answer.token_ids) for result in results for answer in result.answers)
+    cached = sum(result.cached_tokens for result in results)
+    counts = token_counts(sum(result.prompt_tokens for result in results), generated)
+    return {**counts, "prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def token_counts(prompt: int, generated: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+
+
+def _scored(answer: Answer) -> Iterator[Scored]:
+    return zip(answer.token_ids, answer.logprobs, answer.top_logprobs or ())

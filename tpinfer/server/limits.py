@@ -1,0 +1,17 @@
+"""What one client may ask of the server. The limits that have flags are in `options/server.py`."""
+
+#: Of a body's JSON: its depth, and its commas and opening brackets, which bound the values that it makes.
+JSON_DEPTH, JSON_MARKS = 64, 1_000_000
+#: Bodies of the largest size that may be in memory at once, or as many bytes in smaller ones.
+BODIES_AT_ONCE = 4
+#: Pictures and videos in a request, where --limit-mm-per-prompt gives no other count.
+MEDIA_COUNTS = {"image": 256, "video": 16}
+#: Log-probabilities in one response, which holds them all in memory.
+LOGPROBS = 2_000_000
+#: For a body to arrive and its media to be fetched, and for a client to take any more of its answer.
+BODY_SECONDS, FETCH_SECONDS, READER_SECONDS = 300.0, 300.0, 300.0
+#: Requests that may decode headers and tokenise at once. Fetching is not counted, so a slow URL holds up nobody.
+PREPARED_AT_ONCE = 4
+RETRY_AFTER_SECONDS = 1
+#: A response lists no more notes than this.
+NOTES = 20
