@@ -1,12 +1,13 @@
 """Notes and progress on stderr, from rank 0 alone."""
 
 import functools
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -15,6 +16,8 @@ from tpinfer.place import current_place
 GIB = 2**30
 MIB = 2**20
 LOG_INTERVAL = 10.0
+CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+T = TypeVar("T")
 
 verbose = False
 silent = False  # for ranks that the environment does not show to be ranks
@@ -29,10 +32,15 @@ def shows_bars() -> bool:
     return sys.stderr.isatty() and _speaks()
 
 
+def printable(text: str, stream: TextIO) -> str:
+    """A terminal would obey the control codes in a file's name or a model's answer, so there they are spelt out."""
+    return CONTROL_CODE.sub(lambda code: ascii(code[0])[1:-1], text) if stream.isatty() else text
+
+
 def say(text: str) -> None:
     """Print a line from this rank, whichever it is."""
     with suppress(OSError):  # a closed stderr must not keep a rank from ending the job
-        tqdm.write(f"tpinfer: {text}\n", file=sys.stderr, end="")
+        tqdm.write(f"tpinfer: {printable(text, sys.stderr)}\n", file=sys.stderr, end="")
         sys.stderr.flush()
 
 
@@ -103,3 +111,19 @@ class Progress:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+
+
+class Tally:
+    """Progress through an unknown total. It is silent for the first few seconds."""
+
+    def __init__(self, label: str, unit: str) -> None:
+        self.label, self.unit, self.done = label, unit, 0
+        self.due = time.monotonic() + LOG_INTERVAL / 3
+
+    def counting(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            self.done += 1
+            if self.done % 256 == 0 and time.monotonic() >= self.due:
+                self.due = time.monotonic() + LOG_INTERVAL
+                note(f"{self.label}: {plural(self.done, self.unit)} so far")
+            yield item

@@ -18,14 +18,31 @@ class Place:
 
 def under_srun() -> bool:
     # A batch shell has SLURM_PROCID too, and the shell that salloc opens is a step with a reserved number.
-    return int(os.environ.get("SLURM_STEP_ID", -1)) in range(2**31)
+    return int(os.environ.get("SLURM_STEP_ID", -1)) in range(2**31) and not _in_srun_shell()
+
+
+def _in_srun_shell() -> bool:
+    """One from `srun --pty`. A step that is started from it inherits its variables, but has no terminal."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    task = os.environ.get("SLURM_TASK_PID")
+    return not task or (task != str(os.getpid()) and os.path.realpath(f"/proc/{task}/fd/0").startswith("/dev/pts/"))
+
+
+def in_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ or "PET_NNODES" in os.environ
 
 
 def current_place() -> Place:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        return Place(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)))
+        if "LOCAL_RANK" not in env and in_pod():
+            return Place(rank, size)
+        local_rank, local_size = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+        if not local_rank and int(env.get("GROUP_WORLD_SIZE", 0)) * local_size == size:
+            local_rank = rank % local_size  # with --virtual-local-rank, torchrun tells every rank that it is the first
+        return Place(rank, size, local_rank, local_size)
     if under_srun():
         tasks = tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])
         return Place(int(env["SLURM_PROCID"]), sum(tasks), int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])])

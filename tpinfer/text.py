@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +12,39 @@ from tpinfer.errors import InputError
 #: Far beyond real use, and well within what Python's recursion and Jinja can walk.
 JSON_DEPTH = 100
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', re.DOTALL)
+_decode = json.JSONDecoder(strict=False).decode
 
 
 def read_text(path: str | Path) -> str:
     """UTF-8, with or without a byte-order mark, and with any line ends made into newlines."""
-    advice = "Save it as UTF-8."
+    with _reading_text(path):
+        return _without_nul(path, Path(path).read_text(encoding="utf-8-sig"))
+
+
+def read_lines(path: str | Path, limit: int = -1) -> Iterator[str]:
+    """As `read_text`, a line at a time, or `limit` characters of one. Joined files have a mark at each seam."""
+    with _reading_text(path), open(path, encoding="utf-8") as file:
+        while line := file.readline(limit):
+            yield _without_nul(path, line.removeprefix("\ufeff"))
+
+
+@contextmanager
+def _reading_text(path: str | Path) -> Iterator[None]:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        yield
     except FileNotFoundError:
         raise InputError(f"{path}: no such file.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. {advice}") from None
+    except UnicodeDecodeError:
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            line = next((number for number, own in enumerate(file, 1) if re.search("[\udc80-\udcff]", own)), 1)
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _without_nul(path: str | Path, text: str) -> str:
     if "\0" in text:
-        raise InputError(f"{path}: not UTF-8 text, since it has NUL bytes. {advice}")
+        raise InputError(f"{path}: not UTF-8 text, since it has NUL bytes. Save it as UTF-8.")
     return text
 
 
@@ -37,7 +56,7 @@ def parse_json(text: str) -> Any:
         if depth > JSON_DEPTH:
             raise json.JSONDecodeError(f"nested more than {JSON_DEPTH} deep", text, match.start())
     try:
-        return json.loads(text, strict=False)
+        return _decode(text)
     except json.JSONDecodeError:
         raise
     except ValueError:

@@ -1,5 +1,8 @@
+import functools
+import itertools
 import json
 import os
+import random
 import resource
 import signal
 
@@ -7,9 +10,11 @@ import pytest
 
 import tpinfer
 from tests.support import clips, oracle
+from tests.support.batches import lines_of
 from tests.support.ranks import on_ranks, run, start, until
 from tests.support.server import serving
 from tpinfer.batch.results import ResultsFile
+from tpinfer.batch.shards import read_ledger
 from tpinfer.engine.runner import Runner
 from tpinfer.families.qwen import QwenEncoder
 
@@ -69,7 +74,7 @@ def test_every_row_equals_itself_alone_and_a_shared_video_is_encoded_once(
     assert outcome.code == 0, outcome.err
     for key, expected in on_ranks(1, alone, standin(name), rows)[0].items():
         oracle.assert_same(results(tmp_path)[key], expected)
-        assert results(tmp_path)[key].keys() == {"id", "format_version", "made_from", *expected}
+        assert results(tmp_path)[key].keys() == {"id", "finished_at", "format_version", "made_from", *expected}
     # Five pairs each for the clip, its other settings and its twin, and the last row's picture.
     assert outcome.err.count("[encode]") == 3 * 5 + 1
     assert "[4]" in outcome.err and "[5]" not in outcome.err
@@ -137,6 +142,63 @@ def test_after_a_kill_and_a_signal_on_other_rank_counts_every_row_has_one_answer
     again = run(2, *words)
     assert "60 answered before" in again.err and "Loading" not in again.err
     assert "other settings" in run(1, *words, "--temperature", 1).error
+
+
+def die_at(step):
+    """As SIGKILL would, at the nth sync: of an answer, or of a file that is being rewritten."""
+    sync, steps = os.fsync, itertools.count()
+    os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL) if next(steps) == step else sync(file)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_after_random_kills_edits_and_shard_counts_each_row_has_its_one_answer(seed, standin, tmp_path):
+    draw, prompts = random.Random(seed), dict.fromkeys(range(12), "?")
+    output = tmp_path / "out.jsonl"
+
+    def start_shards(kills):
+        rows = draw.sample([{"id": key, "prompt": text} for key, text in prompts.items()], len(prompts))
+        words = (*write_rows(tmp_path, rows), "--model", standin("llama"), "--max-tokens", 1, "--redo", "changed")
+        count = draw.randint(1, 3)
+        faults = [functools.partial(die_at, draw.randrange(6)) if kills else None for _ in range(count)]
+        jobs = [start(1, *words, "--shard", f"{n}/{count}", before=fault) for n, fault in enumerate(faults)]
+        return {job.wait().code for job in jobs}
+
+    codes, answered = set(), set()
+    for _ in range(5):
+        codes |= start_shards(kills=True)
+        assert answered <= (answered := {line["id"] for line in read_ledger(str(output)).records()})
+        prompts[len(prompts)] = "?"
+        for key in draw.sample(sorted(prompts), 4):
+            prompts[key] += "!"
+    assert -signal.SIGKILL in codes and start_shards(kills=False) == {0}
+    lines = lines_of(*tmp_path.glob("out*.jsonl"))
+    assert sorted(line["id"] for line in lines) == sorted(prompts)
+    assert len({line["prompt_tokens"] - len(prompts[line["id"]]) for line in lines}) == 1  # a token for each byte
+
+
+def close_stdout():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+
+
+def test_a_failed_row_is_exit_4_although_stdout_is_closed(moe, tmp_path):
+    words = (*write_rows(tmp_path, [{"id": 1, "media": "absent.mp4"}]), "--model", moe, "--json")
+    outcome = run(2, *words, before=close_stdout)
+    assert outcome.code == 4 and "lost" not in outcome.err
+
+
+def test_plan_checks_every_row_and_counts_what_the_batch_will(moe, clip, pictures, tmp_path):
+    rows = [{"id": "video", "media": clip}, {"id": "picture", "media": pictures[0]}, {"id": "gone", "media": "a.mp4"}]
+    _, table, *output = write_rows(tmp_path, rows)
+    plan = run(1, "plan", table, "--model", moe, "--json")
+    assert run(1, "batch", table, *output, "--model", moe, "--max-tokens", 1).code == plan.code == 4
+    tokens = {key: line["prompt_tokens"] for key, line in results(tmp_path).items() if key != "gone"}
+    assert plan.json["largest_row"] == {"id": "video", "prompt_tokens": tokens["video"]} and plan.json["fits"]
+    assert plan.json["total_prompt_tokens"] == sum(tokens.values())
+    assert [problem["id"] for problem in plan.json["problems"]] == ["gone"]
+    short = run(1, "plan", table, "--model", moe, "--max-model-len", tokens["video"])
+    assert short.code == 3 and "1 cannot be read, and 1 would not fit" in short.out and "It fits with" in short.out
 
 
 def fill_the_disk():

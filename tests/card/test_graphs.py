@@ -3,8 +3,9 @@ import os
 
 from tests.simulator import environment
 from tests.support import oracle
-from tests.support.ranks import run
+from tests.support.ranks import run, until
 from tpinfer.engine.graphs import CudaRecorder
+from tpinfer.engine.inbox import Inbox
 
 
 def fail_at_two_sequences():
@@ -17,6 +18,8 @@ def fail_at_two_sequences():
         return replay
 
     CudaRecorder.record = failing
+    # Both rows start at one step, or the first could record its own graph before the failure.
+    Inbox._wait = lambda inbox: until(lambda: inbox.world.rank or len(inbox) == 2)
 
 
 def test_a_size_that_one_rank_cannot_record_leaves_the_other_sizes_their_graphs(standin, tmp_path):

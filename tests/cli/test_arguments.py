@@ -1,10 +1,11 @@
 import shlex
 import sys
+from importlib.metadata import version
 
 import pytest
 
 from tests.support.ranks import ROOT, shell
-from tpinfer.cli.arguments import COMMANDS, RankOptions, help_text, parse
+from tpinfer.cli.arguments import COMMANDS, RankOptions, help_text, parse, read_command_line
 from tpinfer.errors import InputError
 from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling, ServerOptions, VllmOptions, flag
 
@@ -84,6 +85,9 @@ def test_times(typed, seconds):
         ("--video-tokens all", "or max"),
         ("--min-pixels 9 --max-pixels 8", "is more than --max-pixels"),
         ("batch x --shard 2/2", "I from 0 to N - 1"),
+        ("bacth x", "no such command. Did you mean batch?"),
+        ("--swap-space 4", r"Unknown flag --swap-space\. See"),
+        ("batch x --redo some", "one of changed, cut-off, all"),
         ("serve a b", "one model"),
         ("serve a -pp 2", "--pipeline-parallel-size 2 is not supported"),
         ("plan --decode-context-parallel-size 2", "--decode-context-parallel-size 2 is not supported"),
@@ -97,7 +101,7 @@ def test_times(typed, seconds):
 )
 def test_mistakes(words, message):
     with pytest.raises(InputError, match=message):
-        parse(words.split())
+        read_command_line(words.split())
 
 
 @pytest.mark.parametrize("command", ["serve", "plan"])
@@ -122,6 +126,12 @@ def test_vllms_flags_as_they_are_typed(command):
     assert len(VllmOptions.pick(values).remarks()) == 3
 
 
+def test_other_spellings_and_the_version():
+    values = parse(["--enforce-eager", "--no-enforce-eager", "--gpu-memory", "24GB", "--max-model-len", "128K"]).values
+    assert EngineOptions.pick(values) == EngineOptions(gpu_memory=24, max_model_len=131_072)
+    assert parse(["--version"]).reply == f"tpinfer {version('tpinfer')}"
+
+
 def test_plan_does_not_take_a_missing_video_for_a_model():
     assert parse(["plan", "clips/absent.mp4"]).inputs == ("clips/absent.mp4",)
 
@@ -136,5 +146,7 @@ def test_help_imports_no_torch_and_other_ranks_are_silent():
 
 
 def test_every_flag_is_in_the_manual():
-    manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("command-line", "server", "from-vllm"))
+    manual = "".join(
+        (ROOT / "docs" / f"{page}.md").read_text() for page in ("command-line", "batch", "server", "from-vllm")
+    )
     assert [name for command in COMMANDS.values() for name in command.fields() if f"`{flag(name)}" not in manual] == []

@@ -1,19 +1,23 @@
 """The ways that users start it, with nothing preloaded."""
 
 import json
+import os
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
 
+import psutil
 import pytest
 from PIL import Image
 
 from tests.engine.test_released import SMOLVLM
 from tests.support import clips
-from tests.support.ranks import ENVIRONMENT, NO_GPU, ROOT, free_port, run, shell
+from tests.support.ranks import ENVIRONMENT, NO_GPU, ROOT, free_port, run, shell, until
+from tpinfer.place import Place, current_place
 
-ASK = ("--prompt", "it's $(a) test", "--max-tokens", "4", "--json")
+ASK = ("--prompt", "it's $(a) test, $$5 for ${local_rank}", "--max-tokens", "4", "--json")
 TORCHRUN = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2")
 
 
@@ -54,6 +58,44 @@ def test_a_node_that_never_starts_is_reported(moe):
         f"did not meet at {address}"
         in shell(ROOT / "launch/multi_node.sh", 2, 0, address, *ASK, "--model", moe, "--timeout", 2).error
     )
+
+
+def test_a_second_job_on_the_port_is_told_the_cure(moe):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        outcome = shell(ROOT / "launch/multi_node.sh", 2, 0, f"127.0.0.1:{taken.getsockname()[1]}", *ASK)
+    assert "HOST:PORT" in outcome.error
+
+
+def test_a_pods_rank_is_no_rank_and_the_ranks_end_with_a_killed_script(moe):
+    pod = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    words = ["tpinfer", "serve", moe, "-tp", "2", "--port", "0"]
+    with psutil.Popen(words, env=ENVIRONMENT | NO_GPU | pod, stderr=subprocess.PIPE, text=True) as script:
+        assert any("Serving" in line for line in script.stderr)
+        ranks = script.children()
+        script.kill()
+    try:
+        assert len(ranks) == 2
+        until(lambda: not any(map(is_running, ranks)), 10)
+    finally:
+        for rank in filter(is_running, ranks):
+            rank.kill()
+
+
+def is_running(process):
+    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=0 LOCAL_WORLD_SIZE=4 GROUP_WORLD_SIZE=2", Place(5, 8, 1, 4)),
+        ("RANK=1 WORLD_SIZE=2 KUBERNETES_SERVICE_HOST=a", Place(1, 2, 0, 1)),
+        ("SLURM_STEP_ID=0 SLURM_PTY_PORT=9 SLURM_STEP_TASKS_PER_NODE=8 SLURM_PROCID=0", Place()),
+    ],
+)
+def test_where_a_process_stands(variables, place, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+    assert current_place() == place
 
 
 def test_every_example_runs(moe, standin, clip, pictures):

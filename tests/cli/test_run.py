@@ -1,7 +1,9 @@
 import hashlib
+import io
 import json
 import os
 import shutil
+import sys
 
 import pytest
 from PIL import Image
@@ -9,6 +11,8 @@ from PIL import Image
 from tests.support import oracle, standins
 from tests.support.ranks import run
 from tests.support.server import serving
+from tpinfer import Delta, log
+from tpinfer.cli.printer import Printer
 
 SHORT = ("--max-tokens", 6, "--ignore-eos")
 
@@ -82,6 +86,19 @@ def test_save_frames_writes_a_sheet(command, moe, clip, tmp_path):
     )
     sheet = Image.open(tmp_path / "sheet.png")
     assert sheet.size == (972, 748) and len(sheet.getcolors(2**20)) > 1000
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, r"a\x1b[2J\x9b\r" + "\n"), (False, "a\x1b[2J\x9b\r\n")])
+def test_a_terminal_is_shown_control_codes_escaped(is_terminal, shown, monkeypatch):
+    class Stream(io.StringIO):
+        def isatty(self):
+            return is_terminal
+
+    out, text = Stream(), "a\x1b[2J\x9b\r\n"
+    monkeypatch.setattr(sys, "stderr", Stream())
+    Printer(out, as_json=False).show(Delta(text))
+    log.say(text)
+    assert (out.getvalue(), sys.stderr.getvalue()) == (shown, f"tpinfer: {shown}\n")
 
 
 def test_float16_casts_the_pixels_too(moe, clip):

@@ -1,19 +1,23 @@
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
+import termios
 
 import pytest
 
 from tests.support import slurm
 from tests.support.api import Api
+from tests.support.batches import lines_of
 from tests.support.engines import GREEDY
-from tests.support.ranks import ROOT, run, shell, until
+from tests.support.ranks import ENVIRONMENT, ROOT, run, shell, until
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not all(map(shutil.which, slurm.PROGRAMS)), reason="needs SLURM's programs, as root"
 )
-ASK = ("--prompt", 'it\'s "$(touch pwned)"; * #1', "--max-tokens", 4, "--json")
+ASK = ("--prompt", 'it\'s "$(touch pwned)"; * #1 $$', "--max-tokens", 4, "--json")
 
 
 @pytest.fixture(scope="module")
@@ -79,4 +83,28 @@ def test_an_array_stops_on_its_warning_requeues_itself_and_resumes(command, moe,
         [*range(0, 16, 2)],
         [*range(1, 16, 2)],
     ]
-    assert (tmp_path / f"slurm-{job}_1.out").read_text().count("Stopped by SIGTERM") == 1
+    log = (tmp_path / f"slurm-{job}_1.out").read_text()
+    assert log.count("Stopped by SIGTERM") == 1 and "takes only 8 of the 16 rows" in log and "--shard 0/1" in log
+
+    # One more row at the top moves every other to another shard, and so does another size of array.
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, [rows[0] | {"id": "new"}, *rows])))
+    assert json.loads(command("tpinfer", "status", "out.jsonl", "--input", "in.jsonl", "--json").out)["missing"] == 1
+    *flags, script = sbatch("array")
+    command(*flags, "--array=0", script, "in.jsonl", "--output", "out.jsonl", "--model", moe)
+    until(lambda: not command("squeue", "-h").out, 240, pause=0.5)
+    assert [line["id"] for line in lines_of(tmp_path / "out.jsonl")] == ["new"]
+
+
+def test_a_shell_from_srun_pty_is_no_rank_and_a_step_from_it_is(env, tmp_path):
+    (tmp_path / "place.py").write_text("from tpinfer.place import *; print('size', current_place().size)")
+    ask = f"{sys.executable} place.py"
+    script = f"[ -t 0 ] || exit 0; {ask}; srun --overlap -n2 {ask}; true"  # only the first task has the terminal
+    words = ["srun", "-p", "main", "-N1", "-n2", "--pty", "bash", "-c", script]
+    controller, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    subprocess.run(words, env=ENVIRONMENT | env, cwd=tmp_path, timeout=60, **streams)
+    screen = os.read(controller, 65536).decode()
+    os.close(controller)
+    os.close(terminal)
+    assert re.findall(r"size (\d)", screen) == ["1", "2", "2"], screen

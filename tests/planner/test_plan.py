@@ -59,6 +59,18 @@ def test_weights_tokens_and_frames_equal_a_real_runs(moe, clip, pictures):
     assert [rank["weight_bytes"] for rank in planned["ranks"]] == [rank["weight_bytes"] for rank in real["ranks"]]
 
 
+def test_raising_the_share_of_each_card_is_the_first_remedy(moe):
+    words = ("--gpus", 2, "--gpu-memory", 4, "--gpu-memory-utilization")
+    _, first, *_ = plan(moe, *words, 0.2).json["advice"]
+    share = re.fullmatch(r"It fits with --gpu-memory-utilization ([\d.]+)\.", first)[1]
+    assert plan(moe, *words, share).json["fits"] and not plan(moe, *words, float(share) - 0.01).json["fits"]
+
+
+def test_fewer_frames_than_were_asked_for_is_said(moe, tmp_path):
+    video = clips.write_video(tmp_path / "a.mp4", [clips.noise(64, 64)] * 3)
+    assert "16 frames were asked for, and 3 is all it has" in plan(moe, video, "--max-frames", 16).err
+
+
 def test_every_remedy_fits_when_it_is_tried(moe, tmp_path):
     video = clips.write_video(
         tmp_path / "a.mp4", [clips.noise(640, 384)] * 100, rate=2, options={"preset": "ultrafast"}

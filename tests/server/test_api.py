@@ -174,6 +174,15 @@ def test_the_processors_settings_and_notes_on_what_was_not_used(api, pictures):
     picture = [media_part(data_url(pictures[2])), "?"]
     small = api.chat(picture, max_tokens=1, mm_processor_kwargs={"size": {"longest_edge": 128 * 128}}, temprature=1)
     assert "260x250 shown at 128x96, 12 tokens" in small["notes"][1] and "Did you mean temperature" in small["notes"][0]
+    many = api.chat(
+        "Hi",
+        n=2,
+        logprobs=True,
+        top_logprobs=100,
+        structured_outputs={"choice": ["a"]},
+        **UNTHINKING | {"max_tokens": None},
+    )
+    assert "an answer may have 10,000 tokens" in many["notes"][-1]
     assert "shown at 256x256" in api.chat(picture, max_tokens=1)["notes"][0]
 
 
@@ -189,7 +198,12 @@ def test_the_processors_settings_and_notes_on_what_was_not_used(api, pictures):
         ({"messages": [{"role": "king"}]}, 400, "messages.0.role", "'user'"),
         ({"messages": []}, 400, "messages", "at least 1"),
         ({"stop": ["a"] * 33}, 400, "stop", "at most 32"),
-        ({"n": 128, "logprobs": True, "top_logprobs": 20}, 400, "top_logprobs", "limit is 2,000,000"),
+        (
+            {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 999},
+            400,
+            "top_logprobs",
+            "limit is 2,000,000",
+        ),
         ({"logit_bias": {"999": 1}}, 400, "logit_bias", "999"),
         ({"tool_choice": "required"}, 400, "tool_choice", "tools has none"),
         ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, 400, "tool_choice", "no such function"),
@@ -261,7 +275,9 @@ def test_no_form_of_message_reaches_a_file_outside_the_folder(api, pictures, all
         messages += [] if "frames" in place else [{"role": "tool", "content": [{"video": [place, place]}]}]
         for message in messages:
             error = api.chat("", messages=[message])
-            assert re.fullmatch(r"\.{3}/[\w.]+: it is outside the server's --allowed-local-media-path.", error["message"])
+            assert re.fullmatch(
+                r"\.{3}/[\w.]+: it is outside the server's --allowed-local-media-path.", error["message"]
+            )
 
 
 def test_a_hang_up_frees_its_pages_and_nobody_waits_for_a_slow_reader_or_url(api):
@@ -287,11 +303,13 @@ def test_half_a_request_or_none_harms_nothing(api):
     assert api.health() == 200
 
 
-def test_generated_requests_get_no_5xx_and_the_specified_shapes(api, tmp_path):
+def test_generated_requests_get_no_5xx_and_the_specified_shapes(standin, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     flags = ("--checks", checks, "--phases", "fuzzing", "--mode", "all", "--max-examples", 60, "--seed", 1)
-    header = ("--header", f"Authorization: Bearer {KEY}", "--suppress-health-check", "all")
-    outcome = shell("schemathesis", "run", f"{api.url}/openapi.json", *flags, *header, cwd=tmp_path)
+    # A short context, since a request with no limit may fill it.
+    with server(1, standin("qwen3_vl"), "--max-model-len", 256, "--max-tokens", 4) as api:
+        specification = f"{api.url}/openapi.json"
+        outcome = shell("schemathesis", "run", specification, *flags, "--suppress-health-check", "all", cwd=tmp_path)
     assert outcome.code == 0, outcome.out
 
 

@@ -17,7 +17,7 @@ from tests.support.server import serving
 from tpinfer import log
 from tpinfer.families.qwen import QwenEncoder
 from tpinfer.options import ServerOptions
-from tpinfer.server import http
+from tpinfer.server.listener import bind
 
 
 def test_what_cannot_be_served_is_refused_before_the_load(moe):
@@ -32,7 +32,7 @@ def test_what_cannot_be_served_is_refused_before_the_load(moe):
 def test_an_open_address_with_no_key_is_warned_of(monkeypatch):
     monkeypatch.setattr(socket.socket, "bind", lambda *_: None)
     for options, is_warned in (({"host": "0.0.0.0"}, True), ({"host": "0.0.0.0", "api_key": "k"}, False), ({}, False)):
-        with log.collecting() as notes, http.bind(ServerOptions(**options)):
+        with log.collecting() as notes, bind(ServerOptions(**options)):
             assert bool(notes) == is_warned
 
 
@@ -54,7 +54,9 @@ def test_by_default_no_file_or_private_address_is_read_and_a_full_queue_says_whe
 def test_a_picture_that_would_not_fit_gets_a_400_and_the_next_request_an_answer(moe, tmp_path):
     planned = run(1, "plan", moe, "--device", "cpu", "--max-pixels", 256 * 256, "--json").json
     clips.noise(4000, 4000).save(tmp_path / "large.jpg")
-    with server(1, moe, "--max-model-len", 20_000, "--gpu-memory", planned["ranks"][0]["peak_bytes"] / 2**30 - 0.1) as api:
+    with server(
+        1, moe, "--max-model-len", 20_000, "--gpu-memory", planned["ranks"][0]["peak_bytes"] / 2**30 - 0.1
+    ) as api:
         error = api.chat([media_part(data_url(tmp_path / "large.jpg"))])
         assert (
             error["status"] == 400

@@ -10,7 +10,7 @@ os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_VERBOSITY="error", TORC
 # Under a fork server, tqdm's own lock is a file in /dev/shm, which another worker's test would take for a leak.
 tqdm.set_lock(threading.RLock())
 
-for command in ("main", "run", "chat", "plan", "batch", "serve", "verify"):
+for command in ("main", "run", "chat", "plan", "batch", "status", "export", "serve", "verify"):
     importlib.import_module(f"tpinfer.cli.{command}")
 for name in (
     "pytest",

@@ -1,4 +1,4 @@
-"""The results file: one line for each row, appended as it finishes, and safe to resume after any kind of death."""
+"""Writes a results file: a line for each row, appended as it finishes, and safe to resume after any kind of death."""
 
 import errno
 import fcntl
@@ -10,13 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tpinfer import log
-from tpinfer.batch.rows import Row
-from tpinfer.errors import InputError, TpinferError
-from tpinfer.media.source import local_path
+import numpy as np
 
-FORMAT_VERSION = 1
-LINE_START = b'{"id": '
+from tpinfer import log
+from tpinfer.errors import InputError, TpinferError
+
+
+class Busy(InputError):
+    pass
 
 
 class ResultsFile:
@@ -24,7 +25,6 @@ class ResultsFile:
 
     def __init__(self, path: Path) -> None:
         self.name, self.path = str(path), path.resolve()
-        self.model: Mapping[str, Any] = {}
         if self.path.exists() and not self.path.is_file():
             raise InputError(f"{self.name}: --output must be a regular file.")
         with self._writing(InputError):
@@ -34,44 +34,69 @@ class ResultsFile:
             while not os.path.samestat(os.fstat(self.file.fileno()), self.path.stat()):
                 self.file.close()
                 self.file = self._locked(self.path)
+        self.size = self.file.seek(0, os.SEEK_END)
 
     def close(self) -> None:
         self.file.close()
 
-    def resume(self, rows: list[Row], model: Mapping[str, Any]) -> list[Row]:
-        """The rows still to answer. Their old errors and a torn last line go, once the whole file has passed."""
-        self.model = model
-        by_id, answered, dropped, whole = {str(row.id): row for row in rows}, set(), set(), True
-        for number, line in self._lines():
-            whole = line.endswith(b"\n")
-            record = self._parse(number, line)
-            row = record and by_id.get(str(record["id"]))
-            if record is None or (row and "error" in record):
-                dropped.add(number)
-            elif "error" not in record:
-                self._check_same_job(number, record, row or None)
-                answered.add(str(record["id"]))
-        if dropped or not whole:
-            self._rewrite(dropped)
-        return [row for row in rows if str(row.id) not in answered]
-
-    def append(self, row: Row, outcome: Mapping[str, Any]) -> None:
-        made_from = {"settings": {**self.model, **row.settings}, "row": row.digest, "media_bytes": _sizes(row)}
-        record = {"id": row.id, **outcome, "format_version": FORMAT_VERSION, "made_from": made_from}
+    def append(self, record: Mapping[str, Any]) -> None:
         # Half of a surrogate pair, from a file name that is not UTF-8, becomes its JSON escape.
-        data, end = (
-            (json.dumps(record, ensure_ascii=False) + "\n").encode(errors="backslashreplace"),
-            self.file.seek(0, os.SEEK_END),
-        )
+        line = (json.dumps(record, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+        self.require_untouched()
         with self._writing(TpinferError):
             try:
-                while data:
-                    data = data[self.file.write(data) :]
+                unwritten = line
+                while unwritten:
+                    unwritten = unwritten[self.file.write(unwritten) :]
                 os.fsync(self.file.fileno())  # a network file system reports a full disk only now
             except OSError:
                 with suppress(OSError):
-                    self.file.truncate(end)
+                    self.file.truncate(self.size)
                 raise
+        self.size += len(line)
+
+    def require_untouched(self) -> None:
+        """An editor saves a new file under the old name, and answers would then go to one that nobody can open."""
+        with suppress(FileNotFoundError):
+            found = os.stat(self.name)
+            if os.path.samestat(found, os.fstat(self.file.fileno())) and found.st_size == self.size:
+                return
+        raise TpinferError(
+            f"{self.name} was replaced, edited or removed while this job was writing it, so the job has stopped. "
+            "Run the same command again, and the rows that are not in it will be answered."
+        )
+
+    def drop(self, numbers: np.ndarray) -> None:
+        """These lines go, and the last gets its line end.
+
+        It is written beside the file and then moved over it, so that a kill at any moment leaves one of them whole.
+        """
+        if not len(numbers) and os.pread(self.file.fileno(), 1, max(0, self.size - 1)) in (b"", b"\n"):
+            return
+        is_dropped = np.bincount(numbers.astype(np.int64)).astype(bool).tobytes()
+        draft = self.path.with_name(f".{self.path.name}.new")
+        with self._writing(TpinferError):
+            draft.unlink(missing_ok=True)
+            new = self._locked(draft)
+            try:
+                with (
+                    open(self.file.fileno(), "rb", closefd=False) as reader,
+                    open(new.fileno(), "ab", closefd=False) as writer,
+                ):
+                    reader.seek(0)
+                    for number, line in enumerate(reader, 1):
+                        if number >= len(is_dropped) or not is_dropped[number]:
+                            writer.write(line.rstrip(b"\n") + b"\n")
+                os.fsync(new.fileno())
+                shutil.copymode(self.path, draft)
+                self.require_untouched()
+                draft.replace(self.path)
+            except (OSError, TpinferError):
+                new.close()
+                draft.unlink()
+                raise
+        self.file.close()
+        self.file, self.size = new, new.seek(0, os.SEEK_END)
 
     def _locked(self, path: Path) -> BinaryIO:
         file = open(path, "a+b", buffering=0)  # noqa: SIM115
@@ -79,81 +104,12 @@ class ResultsFile:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             file.close()
-            raise InputError(f"{self.name}: another job is writing it. Use another --output, or --shard.") from None
+            raise Busy(f"{self.name}: another job is writing it. Use another --output, or --shard.") from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
             log.note_once(f"{self.name}: this file system has no locks, so a second writer would go unnoticed.")
         return file
-
-    def _lines(self) -> Iterator[tuple[int, bytes]]:
-        with open(self.file.fileno(), "rb", closefd=False) as reader:
-            reader.seek(0)
-            yield from enumerate(reader, 1)
-
-    def _parse(self, number: int, line: bytes) -> dict[str, Any] | None:
-        """None for a line that can go: a blank one, or the start of one that was being written."""
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            begun = line.rstrip(b"\0")[: len(LINE_START)]  # a crash of the machine can leave zeros
-            if not line.strip() or (not line.endswith(b"\n") and (number > 1 or LINE_START.startswith(begun))):
-                return None
-            record = None
-        if not isinstance(record, dict) or not {"id", "format_version", "made_from"} <= record.keys():
-            raise InputError(f"{self.name}, line {number}: not a line of tpinfer results. The file is left as it is.")
-        if record["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"{self.name}, line {number}: format version {record['format_version']} needs a newer tpinfer."
-            )
-        return record
-
-    def _check_same_job(self, number: int, record: dict[str, Any], row: Row | None) -> None:
-        made_from = record["made_from"]
-        then, now = made_from["settings"], {**self.model, **(row.settings if row else {})}
-        # A model is known by its content and not by its name, so that its folder can move.
-        keys = sorted((then.keys() | now.keys() if row else now.keys()) - {"model", "weights"})
-        if then["weights"] != now["weights"]:
-            problem = f"another model, {then['model']} at {then['weights']}"
-        elif changed := [
-            f"{key} was {then.get(key, 'unset')} and is now {now.get(key, 'unset')}"
-            for key in keys
-            if then.get(key) != now.get(key)
-        ]:
-            problem = f"other settings ({'; '.join(changed)})"
-        elif row and made_from["row"] != row.digest:
-            problem = "a row whose prompt or media has since changed"
-        elif row and any(
-            None not in pair and pair[0] != pair[1] for pair in zip(made_from["media_bytes"], _sizes(row))
-        ):
-            problem = "a media file that has since changed"
-        else:
-            return
-        raise InputError(
-            f"{self.name}, line {number}: the answer to {record['id']!r} came from {problem}. "
-            "Use another --output, or delete the lines that should be answered again."
-        )
-
-    def _rewrite(self, dropped: set[int]) -> None:
-        """Beside the file and then over it, so that a kill at any moment leaves one or the other whole."""
-        draft = self.path.with_name(f".{self.path.name}.new")
-        with self._writing(TpinferError):
-            draft.unlink(missing_ok=True)
-            new = self._locked(draft)
-            try:
-                with open(new.fileno(), "ab", closefd=False) as writer:
-                    writer.writelines(
-                        line.rstrip(b"\n") + b"\n" for number, line in self._lines() if number not in dropped
-                    )
-                os.fsync(new.fileno())
-                shutil.copymode(self.path, draft)
-                draft.replace(self.path)
-            except OSError:
-                new.close()
-                draft.unlink()
-                raise
-        self.file.close()
-        self.file = new
 
     @contextmanager
     def _writing(self, kind: type[TpinferError]) -> Iterator[None]:
@@ -165,7 +121,3 @@ class ResultsFile:
                 " The answers so far are intact: free some disk space and run the same command again." if full else ""
             )
             raise kind(f"{self.name} cannot be written: {error.strerror}.{advice}") from None
-
-
-def _sizes(row: Row) -> list[int | None]:
-    return [os.path.getsize(path) if path and os.path.isfile(path) else None for path in map(local_path, row.locations)]

@@ -1,34 +1,27 @@
-"""A batch's rows, all checked before any model loads."""
+"""A batch's rows. All are checked before any model loads, and then wait on disk, at a few numbers each in memory."""
 
-import glob
-import hashlib
-import json
-import mimetypes
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import pickle
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpinfer import log
-from tpinfer.batch.tables import SETTINGS, LineError, read_records
-from tpinfer.errors import InputError
-from tpinfer.families.messages import (
-    MediaPart,
-    Turn,
-    media_parts,
-    parse_messages,
-    relative_to,
-    single_turn,
-    with_system,
-)
-from tpinfer.media.frames import natural_order
-from tpinfer.options import RequestOptions, suggestion
-from tpinfer.text import read_text
+import numpy as np
 
-KEYS = ("id", "prompt", "media", "messages", "system", *SETTINGS)
-#: The envelope of an OpenAI batch line. The job's --model answers, whatever model the line names.
-OPENAI_KEYS = ("custom_id", "method", "url", "body", "model")
+from tpinfer import log
+from tpinfer.batch import provenance
+from tpinfer.batch.cells import SETTINGS
+from tpinfer.batch.columns import Columns
+from tpinfer.batch.formats import RecordError
+from tpinfer.batch.ledger import id_key
+from tpinfer.errors import InputError
+from tpinfer.families.messages import Turn, media_parts, parse_messages, relative_to, single_turn, with_system
+from tpinfer.locations import located
+from tpinfer.options import PartOptions, RequestOptions
 
 
 @dataclass(frozen=True)
@@ -38,140 +31,143 @@ class Defaults:
     options: RequestOptions
 
 
-@dataclass(frozen=True, slots=True)
+class _Settings:
+    """Options with what follows from them, which the rows that have them share."""
+
+    def __init__(self, options: RequestOptions) -> None:
+        self.options, self.for_parts = options, PartOptions.pick(vars(options))
+        self.recorded = provenance.recorded_settings(options)
+        self.key = provenance.settings_key(self.recorded)
+
+
+@dataclass(slots=True)
 class Row:
     id: str | int
-    turns: list[Turn]
-    options: RequestOptions
-    #: Of the conversation as it was written, so that moving the folder does not change it.
-    digest: str
+    #: With paths as they were written, so that moving the folder does not change the row.
+    written: list[Turn]
+    folder: Path
+    settings: _Settings
+    #: Those that --keep names.
+    columns: dict[str, Any] | None
 
     @property
-    def locations(self) -> list[str]:
-        return [str(part.location) for part in media_parts(self.turns)]
+    def options(self) -> RequestOptions:
+        return self.settings.options
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """As they come back from JSON. What a file gave is known by its digest, so that lines stay short."""
-        values = json.loads(json.dumps(_set_values(self.options)))
-        return values | {name: _short_hash(values[name]) for name in RequestOptions.file_names() if name in values}
+    def turns(self) -> list[Turn]:
+        return relative_to(self.folder, self.written)
+
+    @property
+    def locations(self) -> list[Any]:
+        return [located(self.folder, part.location) for part in media_parts(self.written)]
+
+    def made_from(self) -> provenance.MadeFrom:
+        return provenance.MadeFrom(self.settings.recorded, _digest(self.written), provenance.stat_media(self.locations))
 
 
-def read_rows(inputs: Sequence[str], defaults: Defaults) -> list[Row]:
-    if not inputs:
-        raise InputError("batch needs an INPUT: a JSONL or CSV file, a folder, or a glob.")
-    if len(inputs) == 1 and os.path.exists(inputs[0]) and _is_table(inputs[0]):
-        rows = _table_rows(Path(inputs[0]), defaults)
-    else:
-        rows = [_row({"id": name, "media": name}, folder, defaults) for folder, name in dict.fromkeys(_files(inputs))]
-    if not rows:
-        raise InputError(f"{inputs[0]}: there is nothing in it to answer.")
-    return rows
+class Rows(Sequence[Row]):
+    """Those of one shard. With `fingerprints`, each is also noted as it must be to match an earlier answer."""
+
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        columns: Columns,
+        defaults: Defaults,
+        shard: tuple[int, int] = (0, 1),
+        fingerprints: bool = False,
+    ) -> None:
+        table = columns.open(inputs)
+        self.folder, self.defaults, self.plain = table.folder, defaults, _Settings(defaults.options)
+        self._settings = functools.lru_cache(maxsize=256)(self._make_settings)
+        self.spool, self.offsets = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
+        self.media_keys, self.fingerprints, self.modified = array("q"), array("q"), array("q")
+        id_keys, numbers = array("q"), array("q")
+        try:
+            tally = log.Tally(f"Checking {table.name}", "row")
+            for position, (number, fields) in enumerate(tally.counting(columns.rows(table))):
+                row = self._checked(number, fields)
+                id_keys.append(id_key(row.id))
+                numbers.append(number)
+                if position % shard[1] == shard[0]:
+                    self._store(fields, row, fingerprints)
+            _refuse_repeats(id_keys, numbers, table.unit, lambda: columns.rows(columns.open(inputs)))
+        except RecordError as error:
+            raise InputError(f"{table.name}, {table.unit} {error.number}: {error}") from None
+        self.spool.flush()
+        self.num_in_all_shards, self.id_keys = len(id_keys), np.array(id_keys[shard[0] :: shard[1]], np.int64)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        start, stop = self.offsets[index], self.offsets[index + 1]
+        return self._row(pickle.loads(os.pread(self.spool.fileno(), stop - start, start)))
+
+    def sharing_together(self, indices: np.ndarray) -> np.ndarray:
+        """Rows on the same media become neighbours, so that the first is still in the cache for the rest."""
+        keys = np.frombuffer(self.media_keys, np.int64)[indices]
+        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        return indices[np.argsort(firsts[groups], kind="stable")]
+
+    def _checked(self, number: int, fields: dict[str, Any]) -> Row:
+        try:
+            if "body" in fields:
+                fields |= _from_openai(fields.pop("body"))
+            return self._row(fields)
+        except InputError as error:
+            raise RecordError(number, str(error).removeprefix("--")) from None
+
+    def _store(self, fields: dict[str, Any], row: Row, with_fingerprint: bool) -> None:
+        self.offsets.append(self.offsets[-1] + self.spool.write(pickle.dumps(fields)))
+        self.media_keys.append(hash(repr([part.location for part in media_parts(row.written)])))
+        if with_fingerprint:
+            made_from = row.made_from()
+            self.fingerprints.append(provenance.fingerprint(row.settings.key, made_from.row, made_from.media.sizes))
+            self.modified.append(provenance.modified_key(made_from.media.modified))
+
+    def _row(self, fields: Mapping[str, Any]) -> Row:
+        prompt, system = fields.get("prompt", self.defaults.prompt), fields.get("system", self.defaults.system)
+        if not isinstance(prompt or "", str) or not isinstance(system or "", str):
+            raise InputError("prompt and system must be text.")
+        settings = self.plain
+        if not SETTINGS.isdisjoint(fields):
+            settings = self._settings(pickle.dumps({name: own for name, own in fields.items() if name in SETTINGS}))
+        if "messages" not in fields:
+            turns = single_turn(fields.get("media", ()), prompt, system, settings.for_parts)
+        elif fields.get("media") or "prompt" in fields:
+            raise InputError("messages is the whole conversation, so it goes without prompt and media.")
+        else:
+            turns = parse_messages(fields["messages"], settings.for_parts)
+            turns = turns if turns[0].role == "system" and "system" not in fields else with_system(turns, system)
+        return Row(fields["id"], turns, self.folder, settings, fields.get("columns"))
+
+    def _make_settings(self, pickled: bytes) -> _Settings:
+        return _Settings(self.defaults.options.updated_from_file(pickle.loads(pickled), self.folder))
 
 
-def _is_table(name: str) -> bool:
-    if os.path.isfile(name) and _is_media(name) is None:
-        with open(name, "rb") as file:
-            return b"\0" not in file.read(1024)
-    return not os.path.isdir(name) and not _is_media(name)
+def _refuse_repeats(
+    id_keys: "array[int]", numbers: "array[int]", unit: str, again: Callable[[], Iterator[Any]]
+) -> None:
+    keys = np.frombuffer(id_keys, np.int64)
+    order = np.argsort(keys, kind="stable")
+    if len(seconds := order[1:][keys[order[1:]] == keys[order[:-1]]]):
+        second = int(seconds.min())
+        first = int(np.flatnonzero(keys == keys[second])[0])
+        name = next(fields["id"] for _, fields in again() if id_key(fields["id"]) == keys[second])
+        raise RecordError(numbers[second], f"the id {str(name)!r} is repeated from {unit} {numbers[first]}.")
 
 
-def _is_media(name: str) -> bool | None:
-    """None if the name does not say."""
-    kind = mimetypes.guess_type(name)[0]
-    if name.lower().endswith((".jsonl", ".log", ".out", ".md", ".db", ".srt", ".ini")):
-        return False
-    return (
-        None if kind is None or name.lower().endswith((".ts", ".3gp", ".mts")) else kind.startswith(("image", "video"))
-    )
+def _from_openai(body: Any) -> dict[str, Any]:
+    from tpinfer.protocol.batch import fields_of  # pydantic takes a while to import
 
-
-def _files(inputs: Sequence[str]) -> Iterator[tuple[Path, str]]:
-    """Each file's folder, and its path within it, which is its id."""
-    for given in inputs:
-        if os.path.isfile(given):
-            yield Path(), given
-            continue
-        folder = Path(given) if os.path.isdir(given) and len(inputs) == 1 else Path()
-        pattern = given if not os.path.isdir(given) else "**" if len(inputs) == 1 else f"{glob.escape(given)}/**"
-        names = [name for name in glob.glob(pattern, root_dir=folder, recursive=True) if (folder / name).is_file()]
-        if not names and not os.path.isdir(given):
-            raise InputError(f"{given}: no such file, and no file matches it.")
-        kept = [name for name in names if _is_media(name) is not False]
-        if len(kept) < len(names):
-            log.note(f"{given}: left out {log.plural(len(names) - len(kept), 'file')} of text or other data.")
-        yield from ((folder, name) for name in sorted(kept, key=lambda name: natural_order(Path(name))))
-
-
-def _table_rows(path: Path, defaults: Defaults) -> list[Row]:
-    text, rows, lines, unused = read_text(path), [], dict[str, int](), dict[str, None]()
-    try:
-        for line, record in read_records(text) if text.strip() else ():
-            try:
-                record = _from_openai(record)
-                rows.append(row := _row(record, path.parent, defaults))
-            except InputError as error:
-                raise LineError(line, str(error).removeprefix("--")) from None
-            if (first := lines.setdefault(str(row.id), line)) != line:
-                raise LineError(line, f"the id {row.id!r} is repeated from line {first}.")
-            for key in record.keys() - {*KEYS, *OPENAI_KEYS} - unused.keys():
-                if key in ("image", "video", "images", "videos"):
-                    raise LineError(line, f"{key!r} is not read. Pictures and videos go under 'media'.")
-                unused[key] = None
-    except LineError as error:
-        raise InputError(f"{path}, {error}") from None
-    for key in unused:
-        log.note(f"{path}: {key!r} is not used.{suggestion(key, list(KEYS))}")
-    return rows
-
-
-def _from_openai(record: dict[str, Any]) -> dict[str, Any]:
-    if "body" not in record and "custom_id" not in record:
-        return record
-    body = record.get("body")
-    if not isinstance(body, dict) or "messages" not in body:
-        raise InputError("an OpenAI batch line needs a body with messages.")
-    renamed = {("max_tokens" if key == "max_completion_tokens" else key): value for key, value in body.items()}
-    return renamed | {"id": record.get("custom_id")}
-
-
-def _row(record: Mapping[str, Any], folder: Path, defaults: Defaults) -> Row:
-    name, media = record.get("id"), record.get("media") or []
-    if not isinstance(name, str | int) or isinstance(name, bool) or not str(name).strip():
-        raise InputError("it needs an id, as text or a whole number.")
-    prompt, system = (
-        default if record.get(key) in (None, "") else record[key]
-        for key, default in (("prompt", defaults.prompt), ("system", defaults.system))
-    )
-    media = [media] if isinstance(media, str) else media
-    if not isinstance(media, list) or not all(isinstance(text, str) for text in (prompt or "", system or "", *media)):
-        raise InputError("prompt and system must be text, and media a path or a list of paths.")
-    options = defaults.options
-    if record.keys() & SETTINGS:  # otherwise all rows share the one object
-        options = options.updated_from_file(record, folder)
-    if record.get("messages") is None:
-        turns = single_turn(media, prompt, system, options)
-    elif media or record.get("prompt"):
-        raise InputError("messages is the whole conversation, so it goes without prompt and media.")
-    else:
-        turns = parse_messages(record["messages"], options)
-        turns = turns if turns[0].role == "system" and not record.get("system") else with_system(turns, system)
-    return Row(name, relative_to(folder, turns), options, _digest(turns))
+    return fields_of(body)
 
 
 def _digest(turns: Sequence[Turn]) -> str:
     """Results files keep this, so what goes into it must not change between releases."""
 
     def plain(part: Any) -> Any:
-        return [part.location, _set_values(part.options)] if isinstance(part, MediaPart) else part
+        return part if part is None or isinstance(part, str) else [part.location, provenance.set_values(part.options)]
 
-    content = [[turn.role, list(map(plain, turn.parts)), dict(turn.extra)] for turn in turns]
-    return _short_hash(content)
-
-
-def _short_hash(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _set_values(options: Any) -> dict[str, Any]:
-    return {key: value for key, value in vars(options).items() if value is not None and value is not False}
+    return provenance.short_hash([[turn.role, list(map(plain, turn.parts)), dict(turn.extra)] for turn in turns])

@@ -13,8 +13,8 @@ from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.families.messages import MediaPart, Turn, media_parts, single_turn, to_messages
 from tpinfer.families.visuals import Library
+from tpinfer.locations import local_path
 from tpinfer.media import Clip
-from tpinfer.media.source import local_path
 from tpinfer.options import MediaOptions, PartOptions
 
 HELP = (

@@ -6,9 +6,8 @@ import mimetypes
 import os
 import re
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
-
-import fire
 
 from tpinfer.cli.words import quote
 from tpinfer.errors import InputError
@@ -28,8 +27,11 @@ from tpinfer.options import (
     flag,
     option,
     parsers,
+    suggestion,
     switch,
 )
+
+REDO = ("changed", "cut-off", "all")
 
 
 def shard(value: Any) -> str:
@@ -74,6 +76,35 @@ class BatchOptions(Options):
 
     output: str | None = option(parsers.name, "F.jsonl", "the results file; the same command again resumes it")
     shard: str | None = option(shard, "I/N", "do every Nth part of the input, from I; a SLURM array sets it")
+    redo: tuple[str, ...] | None = option(parsers.texts, "|".join(REDO), "answer those rows again; repeatable")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if unknown := set(self.redo or ()) - set(REDO):
+            raise InputError(f"--redo takes one of {', '.join(REDO)}, not {min(unknown)!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnOptions(Options):
+    """Columns"""
+
+    column: tuple[str, ...] | None = option(parsers.texts, "FIELD=COLUMN", "as in media=video_path; repeatable")
+    keep: tuple[str, ...] | None = option(parsers.texts, "COLUMN", "carry it into the results; repeatable")
+    prompt_fields: bool = switch("fill in each {column} of --prompt and --system")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusOptions(Options):
+    """Status"""
+
+    input: tuple[str, ...] | None = option(parsers.texts, "F", "the batch's input, to find the missing rows")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(Options):
+    """Export"""
+
+    openai: bool = switch("write OpenAI's batch output")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +161,7 @@ class Command:
     usage: str
     purpose: str
     groups: tuple[type[Options], ...]
+    has_ranks: bool = True
 
     def fields(self) -> dict[str, dataclasses.Field[Any]]:
         return {field.name: field for group in self.groups for field in dataclasses.fields(group)}
@@ -143,12 +175,25 @@ COMMANDS = {
     "plan": Command(
         "plan [MEDIA ...]",
         "say whether it would fit, without weights",
-        (PromptOptions, ConversationOptions, ConcurrencyOptions, ServerOptions, *_SHARED),
+        (PromptOptions, ConversationOptions, BatchOptions, ColumnOptions, ConcurrencyOptions, ServerOptions, *_SHARED),
+        has_ranks=False,
     ),
     "batch": Command(
         "batch INPUT --output F",
         "answer a table or a folder, resumably",
-        (BatchOptions, ConcurrencyOptions, PromptOptions, *_SHARED),
+        (BatchOptions, ColumnOptions, ConcurrencyOptions, PromptOptions, *_SHARED),
+    ),
+    "status": Command(
+        "status OUTPUT",
+        "say how far a batch has got",
+        (StatusOptions, ColumnOptions, PromptOptions, GeneralOptions),
+        has_ranks=False,
+    ),
+    "export": Command(
+        "export OUTPUT F",
+        "merge its results into JSONL, Parquet or CSV",
+        (ExportOptions, GeneralOptions),
+        has_ranks=False,
     ),
     "serve": Command(
         "serve [MODEL]", "answer OpenAI's clients over HTTP", (ServerOptions, ConcurrencyOptions, *_SHARED)
@@ -166,16 +211,19 @@ class Arguments:
     command: str
     inputs: tuple[str, ...] = ()
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    wants_help: bool = False
+    #: The help or the version, which is then all that there is to do.
+    reply: str | None = None
     has_model_first: bool = False
 
 
 def parse(argv: list[str]) -> Arguments:
     name, words = (argv[0], argv[1:]) if argv and argv[0] in COMMANDS else ("run", argv)
     command = COMMANDS[name]
+    if words == ["--version"]:
+        return Arguments(name, reply=f"tpinfer {version('tpinfer')}")
     quoted = quote(words, command.fields())
     if quoted is None or not argv:
-        return Arguments(name, wants_help=True)
+        return Arguments(name, reply=help_text(name))
 
     def collect(*inputs: str, **values: Any) -> Arguments:
         return Arguments(name, inputs, values)
@@ -183,11 +231,21 @@ def parse(argv: list[str]) -> Arguments:
     keywords = [inspect.Parameter(field, inspect.Parameter.KEYWORD_ONLY, default=None) for field in command.fields()]
     positional = inspect.Parameter("inputs", inspect.Parameter.VAR_POSITIONAL)
     collect.__signature__ = inspect.Signature([positional, *keywords])  # type: ignore[attr-defined]
+    import fire  # it takes a tenth of a second, which help and mistyped flags need not wait for
+
     arguments: Arguments = fire.Fire(collect, quoted, serialize=lambda _: None)
     for group in command.groups:
         group.pick(arguments.values)
     RequestOptions.pick(arguments.values)  # for options of different groups that exclude each other
     return _with_model_named(arguments)
+
+
+def read_command_line(argv: list[str]) -> Arguments:
+    """As `parse`, but a first word that is neither a command nor a file is refused before anything is imported."""
+    word = argv[0] if argv else "run"
+    if word not in COMMANDS and re.fullmatch(r"\w[\w-]*", word) and not os.path.exists(word):
+        raise InputError(f"{word}: no such file, and no such command.{suggestion(word, COMMANDS) or ' See --help.'}")
+    return parse(argv)
 
 
 def _with_model_named(arguments: Arguments) -> Arguments:

@@ -13,6 +13,7 @@ from tpinfer.chat.terminal import Pipe, open_input
 from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, ChatOptions, GeneralOptions, PromptOptions
 from tpinfer.cli.printer import Printer, speed_text
+from tpinfer.cli.prompts import prompt_text
 from tpinfer.cli.start import join_ranks
 from tpinfer.distributed import watchdog
 from tpinfer.engine.client import Client
@@ -40,7 +41,7 @@ class _Host:
         self.conversation.attach(arguments.inputs)
         #: The turns that are being answered, or that the command line has already asked.
         self.asked: list[Turn] | None = None
-        if text := inputs.prompt_text(prompts):
+        if text := prompt_text(prompts):
             self.asked = self.conversation.with_question(text)
         elif turns and (turns[-1].role in ("user", "tool") or self.options.continue_final_message):
             self.asked = turns

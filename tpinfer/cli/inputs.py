@@ -8,23 +8,22 @@ from PIL.Image import Image
 from torchvision.transforms.v2.functional import to_pil_image
 
 from tpinfer import log
+from tpinfer.batch.rows import Defaults, Rows
 from tpinfer.cli.arguments import Arguments, ConversationOptions, PromptOptions
+from tpinfer.cli.prompts import batch_columns, prompt_text
 from tpinfer.errors import InputError
 from tpinfer.families.base import Family
 from tpinfer.families.messages import Turn, name_unused, parse_messages, relative_to, single_turn, with_system
 from tpinfer.families.prompt import Prompt
 from tpinfer.media.sheet import save_sheet
 from tpinfer.options import ConcurrencyOptions, RequestOptions
-from tpinfer.text import read_json, read_text
+from tpinfer.text import read_json
 
 
-def prompt_text(options: PromptOptions) -> str | None:
-    if not options.prompt_file:
-        return options.prompt
-    text = read_text(options.prompt_file).rstrip()  # an editor's final newline is no part of the prompt
-    if not text:
-        raise InputError(f"{options.prompt_file}: the file is empty.")
-    return text
+def batch_rows(arguments: Arguments, shard: tuple[int, int] = (0, 1), fingerprints: bool = False) -> Rows:
+    prompts = PromptOptions.pick(arguments.values)
+    defaults = Defaults(prompt_text(prompts), prompts.system, RequestOptions.pick(arguments.values))
+    return Rows(arguments.inputs, batch_columns(arguments), defaults, shard, fingerprints)
 
 
 class Question(NamedTuple):

@@ -8,11 +8,11 @@ from typing import NoReturn
 
 from tpinfer import log
 from tpinfer.cli import main as rank_main
-from tpinfer.cli.arguments import Arguments, GeneralOptions, RankOptions, parse
-from tpinfer.cli.signals import SIGNALS
+from tpinfer.cli.arguments import COMMANDS, Arguments, GeneralOptions, RankOptions, read_command_line
+from tpinfer.cli.signals import LAUNCHER_PID, SIGNALS
 from tpinfer.errors import InputError, TpinferError, first_line
 from tpinfer.options import ModelOptions, ServerOptions
-from tpinfer.place import current_place, meeting_point, tasks_per_node, under_srun
+from tpinfer.place import current_place, in_pod, meeting_point, tasks_per_node, under_srun
 
 
 def main() -> NoReturn:
@@ -21,10 +21,8 @@ def main() -> NoReturn:
 
 def _run(argv: list[str]) -> int:
     try:
-        arguments = parse(argv)
-        # Where something else has started one process for each rank, this is one of them.
-        crowded = under_srun() and max(tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])) > 1
-        if arguments.wants_help or arguments.command == "plan" or "RANK" in os.environ or crowded:
+        arguments = read_command_line(argv)
+        if arguments.reply or not COMMANDS[arguments.command].has_ranks or _is_a_rank(arguments):
             return rank_main.main(argv)
         rank_main.prepare_process(GeneralOptions.pick(arguments.values).verbose)
         return _launch(argv, arguments)
@@ -32,12 +30,24 @@ def _run(argv: list[str]) -> int:
         return rank_main.report(error)
 
 
+def _is_a_rank(arguments: Arguments) -> bool:
+    """Whether something else has started one process for each rank. Kubeflow sets RANK too, for a whole pod."""
+    env = os.environ
+    if "RANK" not in env:
+        return under_srun() and max(tasks_per_node(env["SLURM_STEP_TASKS_PER_NODE"])) > 1
+    is_node = in_pod() or env.get("WORLD_SIZE", "1") == "1" or "gpus" in arguments.values
+    return "LOCAL_RANK" in env or not is_node
+
+
 def _nodes() -> tuple[int, int]:
     """How many nodes there are, and which this is."""
-    if under_srun():
+    env = os.environ
+    if under_srun() and "RANK" not in env:
         return current_place().size, current_place().rank
+    preset = (env.get("PET_NNODES", env.get("WORLD_SIZE", "1")), env.get("PET_NODE_RANK", env.get("RANK", "0")))
+    usual = preset if "RANK" in env or "PET_NNODES" in env else ("1", "0")
     try:
-        nodes, node = int(os.environ.get("TPINFER_NODES", 1)), int(os.environ.get("TPINFER_NODE_RANK", 0))
+        nodes, node = int(env.get("TPINFER_NODES", usual[0])), int(env.get("TPINFER_NODE_RANK", usual[1]))
     except ValueError:
         nodes = node = 0
     if not 0 <= node < nodes:
@@ -59,6 +69,8 @@ def _launch(argv: list[str], arguments: Arguments) -> int:
     ranks = RankOptions.pick(arguments.values).on_each_node(nodes) or gpus or 1
     seconds = options.timeout or JOIN_SECONDS
     machine.check_enough_gpus(ranks, gpus)
+    for name in ("RANK", "WORLD_SIZE"):  # a pod's, which its ranks must not take for their own
+        os.environ.pop(name, None)
     if ranks == nodes == 1:
         return rank_main.main(argv)
     where, flags = "this machine", ["--standalone", "--local-addr=127.0.0.1"]
@@ -68,6 +80,7 @@ def _launch(argv: list[str], arguments: Arguments) -> int:
         flags = [f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
         flags.append(f"--rdzv-conf=timeout={seconds:.0f}")
     os.environ["PET_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in (*SIGNALS, signal.SIGHUP, signal.SIGQUIT))
+    os.environ[LAUNCHER_PID] = str(os.getpid())
     if is_server:  # torchrun kills its ranks this long after it has passed a signal on
         draining = ServerOptions.pick(arguments.values).shutdown_timeout
         os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(round(draining) + 10)
@@ -75,7 +88,9 @@ def _launch(argv: list[str], arguments: Arguments) -> int:
         logging.disable()
     try:
         # After "--", torchrun does not take one of our words for an abbreviation of its own flags.
-        torchrun.main([*flags, f"--nproc-per-node={ranks}", "-m", "--", "tpinfer", *argv])
+        # It also reads each as a template, in which $$ is a dollar sign.
+        words = [word.replace("$", "$$") for word in argv]
+        torchrun.main([*flags, f"--nproc-per-node={ranks}", "-m", "--", "tpinfer", *words])
     except SignalException as stopped:
         return 0 if is_server and stopped.sigval in SIGNALS else 128 + stopped.sigval
     except ChildFailedError as failed:
@@ -84,6 +99,11 @@ def _launch(argv: list[str], arguments: Arguments) -> int:
             log.say(f"error: Rank {rank} was ended by {signal.Signals(-first.exitcode).name}.")
         return int(first.exitcode if first.exitcode > 0 else 128 - first.exitcode)
     except RuntimeError as error:
+        if "EADDRINUSE" in str(error):
+            raise InputError(
+                f"The port of {where} is in use, probably by another job. Give each job its own, on all its nodes: "
+                "HOST:PORT for multi_node.sh, or MASTER_PORT."
+            ) from None
         log.say(
             f"error: The {nodes} nodes did not meet at {where} within {seconds:g} s ({first_line(error)}). "
             f"Check MASTER_ADDR, MASTER_PORT and that every node has started. {NETWORK_ADVICE}"

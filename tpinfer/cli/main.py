@@ -12,7 +12,7 @@ from typing import NoReturn, TextIO
 
 from tpinfer import log
 from tpinfer.cli import signals
-from tpinfer.cli.arguments import Arguments, GeneralOptions, help_text, parse
+from tpinfer.cli.arguments import COMMANDS, Arguments, GeneralOptions, read_command_line
 from tpinfer.errors import Stopped, TpinferError, explained
 from tpinfer.options import VllmOptions
 from tpinfer.place import current_place
@@ -20,13 +20,16 @@ from tpinfer.place import current_place
 
 def main(argv: list[str] | None = None) -> int:
     try:
-        arguments = parse(sys.argv[1:] if argv is None else argv)
+        arguments = read_command_line(sys.argv[1:] if argv is None else argv)
     except TpinferError as error:
         return report(error)
-    if arguments.wants_help:
+    if arguments.reply:
         if current_place().rank == 0:
-            print(help_text(arguments.command))
+            print(arguments.reply)
         return 0
+    if current_place().rank and not COMMANDS[arguments.command].has_ranks:
+        return 0
+    signals.end_with_launcher()
     prepare_process(GeneralOptions.pick(arguments.values).verbose)
     for remark in VllmOptions.pick(arguments.values).remarks():
         log.note(remark)

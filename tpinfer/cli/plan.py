@@ -1,16 +1,24 @@
 """Whether a job would fit, from the config and the files' headers."""
 
-import json
-from dataclasses import asdict, replace
-from typing import TextIO
+import mimetypes
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TextIO
 
 from tpinfer import log
+from tpinfer.batch.formats import is_table
+from tpinfer.batch.job import KEPT_MEDIA
+from tpinfer.batch.shards import which_shard
+from tpinfer.batch.survey import survey
 from tpinfer.cli import inputs
-from tpinfer.cli.arguments import Arguments, GeneralOptions, RankOptions
+from tpinfer.cli.arguments import Arguments, BatchOptions, ColumnOptions, GeneralOptions, RankOptions
+from tpinfer.cli.verdict import Verdict
 from tpinfer.distributed import machine
-from tpinfer.errors import DoesNotFit, InputError
+from tpinfer.errors import InputError
 from tpinfer.families import open_family
-from tpinfer.families.base import Family
 from tpinfer.families.messages import Turn, media_parts
 from tpinfer.families.visuals import Library, describe
 from tpinfer.log import GIB
@@ -22,29 +30,69 @@ from tpinfer.planner.advice import advise
 from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
 from tpinfer.planner.job import context_limit
-from tpinfer.planner.memory import Plan
 from tpinfer.planner.prompting import Remarks, with_conversation
 from tpinfer.planner.serving import largest_request
-from tpinfer.planner.target import Target, capped, card_limit, host_limit, host_target
+from tpinfer.planner.target import Target, capped, card_limit, card_target, host_limit, host_target
 
 #: Planned when there is neither a prompt nor --max-model-len.
 DEFAULT_CONTEXT = 8192
 #: What a tokenizer holds for each token of its vocabulary, for when there is none to load.
 TOKENIZER_BYTES = 900
-BAR = 20
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
-    if current_place().rank:
-        return 0
     values = arguments.values
-    model_options, options, general = ModelOptions.pick(values), EngineOptions.pick(values), GeneralOptions.pick(values)
+    library = Library(ModelOptions.pick(values).timeout, KEPT_MEDIA if _is_batch(arguments) else None)
+    verdict = _of_batch(arguments, library) if _is_batch(arguments) else _of_one_job(arguments, library)
+    text = verdict.as_json() if GeneralOptions.pick(values).json else log.printable(verdict.as_table(), out)
+    with suppress(BrokenPipeError):  # the exit code is the verdict
+        print(text, file=out, flush=True)
+    return verdict.exit_code
+
+
+def _is_batch(arguments: Arguments) -> bool:
+    """A folder of pictures is a video's frames, unless a flag of a batch's says otherwise."""
+    if arguments.values.keys() & {*BatchOptions.names(), *ColumnOptions.names()}:
+        return True
+    if len(arguments.inputs) != 1:
+        return False
+    [name] = arguments.inputs
+    if os.path.isdir(name):
+        kinds = (mimetypes.guess_type(path)[0] or "" for path in Path(name).rglob("*"))
+        return any(kind.startswith("video") for kind in kinds)
+    return is_table(name)
+
+
+def _of_one_job(arguments: Arguments, library: Library) -> Verdict:
+    values = arguments.values
     is_asked = arguments.inputs or values.keys() & {"prompt", "prompt_file", "messages"}
     question = inputs.question(arguments) if is_asked else inputs.Question([], RequestOptions.pick(values))
-    turns = question.turns
-    library = Library(model_options.timeout)
-    for part in media_parts(turns):
+    for part in media_parts(question.turns):
         library(part)
+    is_server = arguments.has_model_first or values.keys() & {*ServerOptions.names(), *ConcurrencyOptions.names()}
+    max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs if is_server else question.max_num_seqs
+    case = _empty_case(values, question.options, max_num_seqs)
+    if is_server and not question.turns:
+        request = largest_request(case)
+        return Verdict(request.case, [request.summary()] if request.case.plan().fits else advise(request.case))
+    case = _with_turns(case, question.turns, library) if question.turns else _with_usual_context(case)
+    inputs.save_frames(arguments, case.family, case.prompt)
+    return Verdict(case, advise(case))
+
+
+def _of_batch(arguments: Arguments, library: Library) -> Verdict:
+    values = arguments.values
+    shard = BatchOptions.pick(values).shard
+    rows = inputs.batch_rows(arguments, which_shard(shard) if shard else (0, 1))
+    empty = _empty_case(values, RequestOptions.pick(values), ConcurrencyOptions.pick(values).max_num_seqs)
+    empty.family.prompter.processor  # noqa: B018 (a model with no tokenizer is one error, and not one for each row)
+    found = survey(rows, empty, library)
+    case = found.shown or _with_usual_context(empty)
+    return Verdict(case, [] if case.plan().fits else advise(case), found)
+
+
+def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs: int) -> Case:
+    model_options, options = ModelOptions.pick(values), EngineOptions.pick(values)
     target = _target(model_options, options, _ranks(RankOptions.pick(values)))
     name = choose_model(model_options, target)
     files = hub.fetch_settings(name, model_options.revision, model_options.trust_remote_code, model_options.tokenizer)
@@ -52,26 +100,10 @@ def main(arguments: Arguments, out: TextIO) -> int:
     check_runnable(family.blueprint)
     family.blueprint.untie_if_different()
     if not target.cuda:
-        absent = (
-            0
-            if family.prompter.has_tokenizer and family.prompter.processor
-            else TOKENIZER_BYTES * family.config.get_text_config().vocab_size
-        )
+        is_loaded = family.prompter.has_tokenizer and family.prompter.processor
+        absent = 0 if is_loaded else TOKENIZER_BYTES * family.config.get_text_config().vocab_size
         target = replace(target, resident=machine.settled_bytes() + absent)
-    is_server = arguments.has_model_first or values.keys() & {*ServerOptions.names(), *ConcurrencyOptions.names()}
-    max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs if is_server else question.max_num_seqs
-    case = Case(family, target, options, question.options, 0, (), max_num_seqs)
-    if is_server and not turns:
-        request = largest_request(case)
-        case = request.case
-        advice = [request.summary()] if case.plan().fits else advise(case)
-    else:
-        case = _with_turns(case, turns, library) if turns else _with_usual_context(case)
-        advice = advise(case)
-    inputs.save_frames(arguments, family, case.prompt)
-    plan = case.plan()
-    print(_as_json(case, plan, advice) if general.json else _as_table(family, plan, advice), file=out, flush=True)
-    return 0 if plan.fits else DoesNotFit.exit_code
+    return Case(family, target, options, request, 0, (), max_num_seqs)
 
 
 def _ranks(asked: RankOptions) -> int | None:
@@ -85,10 +117,10 @@ def _target(model_options: ModelOptions, options: EngineOptions, ranks: int | No
     ranks = ranks or (current_place().size if current_place().size > 1 else here or 1)
     if options.gpu_memory and model_options.device != "cpu":
         size = int(options.gpu_memory * GIB)
-        return Target(True, (capped(size, size, options),) * ranks)
+        return card_target(lambda own: (capped(size, size, own),) * ranks, options)
     if here:
-        cards = tuple(card_limit(index, options) for index in range(min(here, ranks)))
-        return Target(True, cards) if ranks <= here else Target(True, cards).with_ranks(ranks)
+        cards = card_target(lambda own: [card_limit(index, own) for index in range(min(here, ranks))], options)
+        return cards if ranks <= here else cards.with_ranks(ranks)
     if model_options.device == "cuda":
         raise InputError("This machine has no GPU to measure. Give the cards' size with --gpu-memory GIB.")
     return host_target((host_limit(ranks, 1, options),) * ranks, 0, options)
@@ -107,49 +139,3 @@ def _with_turns(case: Case, turns: list[Turn], library: Library) -> Case:
     case = with_conversation(case, turns, describe(prompter, turns, library, case.options.limit_mm_per_prompt))
     Remarks().say(case)
     return case
-
-
-def _as_json(case: Case, plan: Plan, advice: list[str]) -> str:
-    return json.dumps({
-        "fits": plan.fits,
-        "model": case.family.name,
-        "device": "cuda" if plan.target.cuda else "cpu",
-        "prompt_tokens": plan.job.prompt_tokens,
-        "context_tokens": plan.job.num_slots,
-        "media": [visual.summary() for visual in case.visuals],
-        "advice": advice,
-        "ranks": [asdict(rank) | {"peak_bytes": rank.peak_bytes} for rank in plan.ranks],
-    })  # fmt: skip
-
-
-def _as_table(family: Family, plan: Plan, advice: list[str]) -> str:
-    rows = [
-        ["rank", "heads", "experts", "weights", "KV", "~activ.", "~vision", "~graphs", "~reserve", "~peak", "limit", ""]
-    ]
-    for number, rank in enumerate(plan.ranks):
-        sizes = (
-            rank.weight_bytes,
-            rank.kv_bytes,
-            rank.activation_bytes,
-            rank.vision_bytes,
-            rank.graph_bytes,
-            rank.reserve_bytes,
-        )
-        share = rank.peak_bytes / max(1, rank.limit_bytes)
-        bar = f"[{'#' * min(BAR, round(share * BAR)):.<{BAR}}]{'>' if share > 1 else ' '}{share:4.0%}"
-        experts = f"{rank.experts}x{rank.expert_width}" if rank.experts else "-"
-        figures = [f"{size / GIB:.2f}" for size in (*sizes, rank.peak_bytes, rank.limit_bytes)]
-        rows.append([str(number), f"{rank.heads}/{rank.kv_heads}", experts, *figures, bar])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    where = log.plural(plan.target.ranks, "GPU" if plan.target.cuda else "CPU rank")
-    prompt = f"a prompt of {plan.job.prompt_tokens:,} tokens in " if plan.job.prompt_tokens else ""
-    return "\n".join([
-        f"{family.name} in {family.blueprint.dtype_name} on {where}, "
- f"with {prompt}a context of {plan.job.num_slots:,} tokens",
-        "",
-        *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)).rstrip() for row in rows),
-        "",
-        "GiB. Columns with ~ are estimates; the others are exact. Heads are query/KV, and experts are count x width.",
-        *(["It fits."] if plan.fits else []),
-        *advice,
-    ])  # fmt: skip

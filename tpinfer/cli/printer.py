@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 from tpinfer import log
 from tpinfer.engine.results import Answer, Delta, Result
@@ -19,7 +19,7 @@ class Printer:
         if not (result := delta.result):
             return
         if self.as_json:
-            print(json.dumps(result.to_dict(), ensure_ascii=False), file=self.out, flush=True)
+            self._print_json(result.to_dict())
         for number, answer in enumerate(result.answers, 1):
             if not self.as_json:
                 self._end(number, answer)
@@ -31,10 +31,10 @@ class Printer:
             if not self.in_reasoning:
                 log.note("Reasoning:")
             self.in_reasoning = True
-            print(reasoning, end="", file=sys.stderr, flush=True)
+            print(log.printable(reasoning, sys.stderr), end="", file=sys.stderr, flush=True)
         if text:
             self._end_reasoning()
-            print(text, end="", file=self.out, flush=True)
+            print(log.printable(text, self.out), end="", file=self.out, flush=True)
 
     def _end_reasoning(self) -> None:
         if self.in_reasoning:
@@ -49,7 +49,11 @@ class Printer:
         if answer.text or not answer.tool_calls:
             print(file=self.out, flush=True)
         for call in answer.tool_calls or ():
-            print(json.dumps(call, ensure_ascii=False), file=self.out, flush=True)
+            self._print_json(call)
+
+    def _print_json(self, value: Any) -> None:
+        line = json.dumps(value, ensure_ascii=False)  # which leaves the control codes above 126 as they are
+        print(log.CONTROL_CODE.sub(lambda code: f"\\u{ord(code[0]):04x}", line), file=self.out, flush=True)
 
 
 def _note_cut_off(answer: Answer) -> None:

@@ -5,6 +5,7 @@ import logging
 import resource
 import signal
 import socket
+import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ from tpinfer.options import ConcurrencyOptions, EngineOptions, ModelOptions, Req
 from tpinfer.planner.case import Case
 from tpinfer.planner.serving import LargestRequest, admit, require_server_fit
 from tpinfer.server import limits
+from tpinfer.server.listener import bind
 
 if TYPE_CHECKING:  # the other ranks have no use for FastAPI
     from tpinfer.server.http import HttpThread
@@ -36,7 +38,7 @@ def main(arguments: Arguments, out: TextIO) -> int:
     values, world = arguments.values, join_ranks(arguments)
     options, defaults = ServerOptions.pick(values), RequestOptions.pick(values)
     _allow_many_files()
-    listener = world.together(lambda: None if world.rank else import_module("tpinfer.server.http").bind(options))
+    listener = world.together(lambda: None if world.rank else bind(options))
     engine_options = EngineOptions.pick(values)
     counts = {**limits.MEDIA_COUNTS, **(engine_options.limit_mm_per_prompt or {})}
     engine_options = replace(engine_options, limit_mm_per_prompt=counts)
@@ -44,6 +46,8 @@ def main(arguments: Arguments, out: TextIO) -> int:
     setup.prepare_for_engine()
     verdict = world.on_first(lambda: _plan(setup, defaults).summary())
     log.note(f"It fits. {verdict}")
+    if listener:  # while the weights are read
+        threading.Thread(target=import_module, args=("tpinfer.server.http",), daemon=True).start()
     client = Client(setup)
     gc.freeze()  # so that a collection need not walk the model
     with signals.stopping_together(world):

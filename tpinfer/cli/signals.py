@@ -1,5 +1,6 @@
 """TERM, INT and USR1 stop a job cleanly. A second signal means no more than the first, since SLURM often sends two."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -11,12 +12,23 @@ from tpinfer import log
 from tpinfer.errors import Stopped
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+PR_SET_PDEATHSIG = 1
+LAUNCHER_PID = "TPINFER_LAUNCHER_PID"
 
 
 def watchdog() -> Any:
     """This job's watchdog, if it has got as far as having one. Asking does not import torch."""
     joined = getattr(sys.modules.get("tpinfer.distributed.joining"), "joined", lambda: None)()
     return joined and joined.watchdog
+
+
+def end_with_launcher() -> None:
+    """torchrun's ranks would outlive a SIGKILL to it, and hold their cards."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.environ.get(LAUNCHER_PID) not in (None, str(os.getppid())):  # it has gone already
+        os._exit(1)
 
 
 def install() -> None:

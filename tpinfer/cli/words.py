@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import re
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.options import flag, parsers, suggestion
 from tpinfer.text import parse_json
@@ -39,8 +41,16 @@ def _take_flag(word: str, rest: deque[str], fields: Fields, values: dict[str, An
     typed, has_value, value = word.partition("=")
     head, *keys = typed.split(".")
     name = _field_name(head, fields)
+    negated = _field_name(re.sub("^--no[-_]", "--", word), fields)
+    if name is None and negated and not fields[negated].metadata["metavar"]:
+        if negated.startswith("enable_"):
+            log.note(f"{word} has no effect: {fields[negated].metadata['help']}.")
+        values[negated] = "false"
+        return
     if name is None or (keys and fields[name].metadata["metavar"] != "JSON"):
-        raise InputError(f"Unknown flag {typed}.{suggestion(typed, map(flag, fields))} See --help.")
+        meant = suggestion(head.lstrip("-").replace("-", "_"), fields)
+        hint = re.sub(r"(?<=mean )\w+", lambda found: flag(found[0]), meant)
+        raise InputError(f"Unknown flag {typed}.{hint} See --help.")
     metadata = fields[name].metadata
     if not has_value and not metadata["metavar"]:
         value = "true"

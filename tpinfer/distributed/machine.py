@@ -30,10 +30,21 @@ def choose_device(place: Place, wanted: str) -> torch.device:
     if not gpus:
         return torch.device("cpu")
     driver.require_match()
-    if gpus == 1 and under_srun() and "RANK" not in os.environ:
-        return torch.device("cuda", 0)  # with --gpus-per-task=1, every rank sees its own card as the only one
+    # With srun's --gpus-per-task=1 or torchrun's --virtual-local-rank, every rank sees its own card as the only one.
+    is_virtual = os.environ.get("LOCAL_RANK") == "0" and "TORCHELASTIC_RUN_ID" in os.environ and _was_given_one_card()
+    if gpus == 1 and (is_virtual or (under_srun() and "RANK" not in os.environ)):
+        return torch.device("cuda", 0)
     check_enough_gpus(place.local_size, gpus)
     return torch.device("cuda", place.local_rank)
+
+
+def _was_given_one_card() -> bool:
+    """By the launcher, and not by the user."""
+    with suppress(psutil.Error):
+        return psutil.Process(os.getppid()).environ().get("CUDA_VISIBLE_DEVICES") != os.environ.get(
+            "CUDA_VISIBLE_DEVICES"
+        )
+    return False
 
 
 def check_enough_gpus(ranks: int, gpus: int) -> None:

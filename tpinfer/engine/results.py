@@ -75,7 +75,7 @@ class Delta:
 class Detokenizer:
     def __init__(self, prompter: Prompter, load_seconds: float) -> None:
         self.prompter, self.load_seconds = prompter, load_seconds
-        self._token_text = functools.cache(self._decode_token)
+        self.token_text = functools.cache(self._decode_token)
 
     def deltas(self, outputs: Iterable[StepOutput]) -> Iterator[Delta]:
         """For all the outputs of one request. Raises its error, if it has one."""
@@ -138,7 +138,7 @@ class Detokenizer:
 
     def _top(self, token: SampledToken) -> TopLogprobs:
         return [
-            {"token_id": token_id, "token": self._token_text(token_id), "logprob": logprob}
+            {"token_id": token_id, "token": self.token_text(token_id), "logprob": logprob}
             for token_id, logprob in token.top
         ]
 

@@ -11,7 +11,7 @@ from tpinfer.engine.cache_manager import CacheManager, Prefix
 from tpinfer.engine.sequence import RequestId, Sequence
 
 #: A prompt waits a step for another that is computing this much of its text, or any of its media.
-WORTH_WAITING_TOKENS = 64
+WORTH_WAITING_TOKENS = 32
 
 
 class Scheduler:

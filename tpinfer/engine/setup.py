@@ -18,7 +18,7 @@ from tpinfer.planner.advice import require_fit
 from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
 from tpinfer.planner.memory import cuda_reserve
-from tpinfer.planner.target import Target, card_limit, host_limit, host_target
+from tpinfer.planner.target import Target, card_limit, card_target, host_limit, host_target
 
 
 @dataclass
@@ -89,7 +89,7 @@ def set_up(model_options: ModelOptions, options: EngineOptions, max_num_seqs: in
 
 def _measure_target(world: World, options: EngineOptions) -> Target:
     if world.device.type == "cuda":
-        return Target(True, tuple(world.all_gather_object(card_limit(world.device.index, options))))
+        return card_target(lambda own: world.all_gather_object(card_limit(world.device.index, own)), options)
     limit = host_limit(world.ranks_on_host, world.ranks_on_host, options)
     limits, resident = zip(*world.all_gather_object((limit, machine.settled_bytes())))
     return host_target(limits, max(resident), options)

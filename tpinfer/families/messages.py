@@ -8,7 +8,7 @@ from typing import Any
 
 from tpinfer import log
 from tpinfer.errors import InputError
-from tpinfer.media.source import is_url, local_path
+from tpinfer.locations import local_path, located
 from tpinfer.options import MediaOptions, PartOptions, suggestion
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -38,9 +38,13 @@ class Turn:
 def single_turn(media: Sequence[Any], prompt: str | None, system: str | None, defaults: MediaOptions) -> list[Turn]:
     if not media and not (prompt or "").strip():
         raise InputError("Nothing to answer: give a video, a picture or a prompt.")
-    options = PartOptions.pick(vars(defaults))
+    options = _for_parts(defaults)
     user = Turn("user", (*(MediaPart(location, options) for location in media), prompt and _text(prompt)), {})
     return with_system([user], system)
+
+
+def _for_parts(defaults: MediaOptions) -> PartOptions:
+    return defaults if isinstance(defaults, PartOptions) else PartOptions.pick(vars(defaults))
 
 
 def with_system(turns: list[Turn], system: str | None) -> list[Turn]:
@@ -54,10 +58,10 @@ def parse_messages(messages: Any, defaults: MediaOptions) -> list[Turn]:
         return single_turn([], messages, None, defaults)
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('Messages must be a list such as [{"role": "user", "content": "Hello"}].')
-    turns = []
+    turns, options = [], _for_parts(defaults)
     for number, message in enumerate(messages, 1):
         try:
-            turns.append(_turn(message, PartOptions.pick(vars(defaults))))
+            turns.append(_turn(message, options))
         except InputError as error:
             raise InputError(f"Message {number}: {error}") from None
     return turns
@@ -171,13 +175,7 @@ def _text(text: str) -> str:
 def relative_to(folder: Path, turns: Sequence[Turn]) -> list[Turn]:
     """Paths in a file are relative to that file."""
 
-    def located(location: Any) -> Any:
-        if isinstance(location, list | tuple):
-            return [located(frame) for frame in location]
-        is_path = isinstance(location, str) and location and not is_url(location)
-        return str(folder / os.path.expanduser(location)) if is_path else location
-
     def moved(part: Any) -> Any:
-        return replace(part, location=located(part.location)) if isinstance(part, MediaPart) else part
+        return replace(part, location=located(folder, part.location)) if isinstance(part, MediaPart) else part
 
     return [replace(turn, parts=tuple(map(moved, turn.parts))) for turn in turns]

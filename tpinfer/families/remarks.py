@@ -48,11 +48,16 @@ def say_if_frames_are_limited(prompter: Prompter, visual: Visual) -> None:
 def _why_fewer_frames(prompter: Prompter, visual: Visual) -> str:
     media: Any = visual.media
     options, count = visual.options, len(visual.samples)
-    if not count or options.nframes or (media.is_already_sampled and not options.fps):
+    if not count:
         return ""
     stretch, rate = media.stretch(options.video_start, options.video_end), prompter.frame_rate(options)
-    if (wanted := int((stretch.end - stretch.start) * rate)) < count + 2:
+    asked = options.nframes or options.max_frames or 0
+    if asked > count >= stretch.frames:
+        return f"; {asked} frames were asked for, and {count} is all it has"
+    if options.nframes or (media.is_already_sampled and not options.fps):
         return ""
+    if (wanted := int((stretch.end - stretch.start) * rate)) < count + 2:
+        return f"; that is {rate:g} a second, and --max-frames {asked} is only a limit" if asked > count else ""
     if count >= prompter.frame_limit(options):
         cause = "the limit, which --max-frames sets"
     else:

@@ -33,9 +33,6 @@ class Library:
             del self.opened[next(iter(self.opened))]
         return media
 
-    def forget(self, location: str) -> None:
-        self.opened = {key: media for key, media in self.opened.items() if key[0] != location}
-
     def forget_files(self) -> None:
         """Keeps what was downloaded. A file is cheap to open again, and may have changed."""
         self.opened = {key: media for key, media in self.opened.items() if media.sources[0].path is None}

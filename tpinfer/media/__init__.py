@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tpinfer.locations import local_path
 from tpinfer.media.base import Clip, Media, Sample
 from tpinfer.media.fence import Fence
 from tpinfer.media.frames import Animation, FrameList, frame_files
 from tpinfer.media.in_memory import is_array
 from tpinfer.media.picture import Picture, open_picture, starts_a_stream
-from tpinfer.media.source import BYTES, Source, frames_in_data_url, local_path, open_source
+from tpinfer.media.source import BYTES, Source, frames_in_data_url, open_source
 from tpinfer.media.video import Video
 
 __all__ = ["Clip", "Media", "Picture", "Sample", "Source", "fetch_media", "open_media"]

@@ -1,6 +1,5 @@
 """Videos that are a run of pictures: animations, folders and lists."""
 
-import re
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from PIL import Image, ImageOps, ImageSequence
 
 from tpinfer import log
 from tpinfer.errors import InputError
+from tpinfer.locations import natural_order
 from tpinfer.media import limits
 from tpinfer.media.base import Clip, Sample
 from tpinfer.media.fence import Fence
@@ -76,10 +76,3 @@ def frame_files(folder: Path, fence: Fence | None = None) -> list[Path]:
 
 def _is_picture(file: Path, fence: Fence | None) -> bool:
     return file.stat().st_size > 0 and open_picture(open_source(file, None, fence), check=False) is not None
-
-
-def natural_order(path: Path) -> tuple[list[str | int], str]:
-    """frame2 before frame10."""
-    return [
-        int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path).casefold()))
-    ], str(path)

@@ -12,12 +12,13 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any, BinaryIO
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote_to_bytes
 
 import requests
 from PIL.Image import Image
 
 from tpinfer.errors import InputError, reading
+from tpinfer.locations import local_path
 from tpinfer.log import MIB, size_text
 from tpinfer.media import limits
 from tpinfer.media.fence import Fence
@@ -51,24 +52,6 @@ class Source:
             file.close()
             raise InputError(f"{self.name}: it was replaced while it was being read.")
         return file
-
-
-def local_path(location: Any) -> str | None:
-    if not isinstance(location, str | os.PathLike):
-        return None
-    text = str(location)
-    if text.lower().startswith("file://"):
-        # qwen-vl-utils' users put a path after the scheme as it is; browsers escape it.
-        raw = text[len("file://") :].removeprefix("localhost")
-        return raw if os.path.exists(raw) else unquote(raw)
-    if os.path.exists(text):
-        return text
-    return None if is_url(text) else os.path.expanduser(text)
-
-
-def is_url(text: str) -> bool:
-    scheme, found, _ = text.partition("://")
-    return text[:5].lower() == "data:" or bool(found and scheme.isalnum())
 
 
 def open_source(location: Any, timeout: float | None = None, fence: Fence | None = None) -> Source:

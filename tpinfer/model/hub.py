@@ -3,17 +3,25 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils import (
+    are_progress_bars_disabled,
+    build_hf_headers,
+    disable_progress_bars,
+    enable_progress_bars,
+    http_backoff,
+)
 
 from tpinfer import log
 from tpinfer.errors import InputError, TpinferError, first_line
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+BUSY = (408, 429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -24,9 +32,11 @@ class ModelFiles:
     commit: str | None = None
     #: Where the tokenizer is, if it is not the model's own.
     tokenizer_folder: Path | None = None
+    #: The cache's note of where the branch stands, if that is to move to `commit` once the weights are there.
+    held_ref: Path | None = None
 
     def weight_files(self) -> list[Path]:
-        if not (self.folder / INDEX).exists():
+        if (self.folder / SINGLE).exists() or not (self.folder / INDEX).exists():  # an index beside it is stale
             return [self.folder / SINGLE]
         try:
             names = json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()
@@ -65,22 +75,44 @@ def _find(name: str, revision: str | None, with_code: bool) -> ModelFiles:
         if not folder.is_dir():
             raise InputError(f"Model folder {name} {'is a file' if folder.exists() else 'does not exist'}.")
         return ModelFiles(name, folder)
+    earlier = _cached(name, revision)
     folder = _download(name, revision, [*SETTINGS, "*.py"] if with_code else SETTINGS, bars=False)
-    return ModelFiles(name, folder, folder.name)
+    files = ModelFiles(name, folder, folder.name)
+    ref = folder.parents[1] / "refs" / (revision or "main")
+    if (
+        earlier
+        and earlier.commit != files.commit
+        and earlier.has_weights()
+        and not files.has_weights()
+        and ref.exists()
+    ):
+        # The branch has moved. Until the new weights are here, a run with no network should find the old ones.
+        with suppress(OSError):
+            ref.write_text(str(earlier.commit))
+        return replace(files, held_ref=ref)
+    return files
+
+
+def _cached(name: str, revision: str | None) -> ModelFiles | None:
+    with suppress(errors.HFValidationError):
+        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return ModelFiles(name, Path(config).parent, Path(config).parent.name)
+    return None
 
 
 def fetch_weights(files: ModelFiles) -> None:
     if files.commit and not files.has_weights():
         log.note(f"Downloading the weights of {files.name}")
-        _download(
-            files.name,
-            files.commit,
-            [str(path.relative_to(files.folder)) for path in files.weight_files()],
-            log.shows_bars(),
-        )
+        _download(files.name, files.commit, [SINGLE, INDEX], log.shows_bars())
+        if not files.has_weights():
+            names = [str(path.relative_to(files.folder)) for path in files.weight_files()]
+            _download(files.name, files.commit, names, log.shows_bars())
     for path in files.weight_files():
         if not path.exists():
             raise InputError(f"{files.name} has no {path.name}. tpinfer reads weights in safetensors files.")
+    if files.held_ref:
+        with suppress(OSError):
+            files.held_ref.write_text(str(files.commit))
 
 
 def _download(name: str, revision: str | None, patterns: list[str], bars: bool) -> Path:
@@ -88,7 +120,7 @@ def _download(name: str, revision: str | None, patterns: list[str], bars: bool) 
     if hide:
         disable_progress_bars()
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return _snapshot(name, revision, patterns)
     except errors.GatedRepoError:
         raise InputError(
             f"Model {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
@@ -109,3 +141,16 @@ def _download(name: str, revision: str | None, patterns: list[str], bars: bool) 
     finally:
         if hide:
             enable_progress_bars()
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str], retries: int = 2) -> Path:
+    """The library retries each file, but not the two calls that list them. Its own back-off waits those out."""
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if not retries or not isinstance(refusal, errors.HfHubHTTPError) or refusal.response.status_code not in BUSY:
+            raise
+        log.note(f"The hub answered {refusal.response.status_code}. Trying again.")
+        http_backoff("GET", str(refusal.response.url), headers=build_hf_headers())
+    return _snapshot(name, revision, patterns, retries - 1)

@@ -10,6 +10,8 @@ from typing import Any, Self
 from tpinfer.errors import InputError
 from tpinfer.options.parsers import Parser, boolean
 
+#: How alike two names must be for one to be offered in place of the other.
+CLOSE = 0.8
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 100
 
@@ -35,7 +37,7 @@ def flag(field: str) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     word, names = word.lower(), list(known)
     plain = [name for name in names if name == word] or [name for name in names if name.endswith(f"_{word}")]
-    return "".join(f" Did you mean {match}?" for match in plain[:1] or get_close_matches(word, names, n=1))
+    return "".join(f" Did you mean {match}?" for match in plain[:1] or get_close_matches(word, names, 1, CLOSE))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +61,9 @@ class Options:
         return cls().updated(values)
 
     def updated(self, values: Mapping[str, Any]) -> Self:
-        """A copy that takes from `values` the keys that are its own and are set."""
-        return dataclasses.replace(self, **{key: values[key] for key in self.names() if values.get(key) is not None})
+        """As it would be after taking from `values` the keys that are its own and are set."""
+        own = {key: values[key] for key in self.__dataclass_fields__ if values.get(key) is not None}
+        return dataclasses.replace(self, **own) if own else self
 
 
 def refuse_unknown(values: Mapping[str, Any], *groups: type[Options]) -> None:

@@ -28,7 +28,7 @@ class ModelOptions(Options):
 class EngineOptions(Options):
     """Memory and speed"""
 
-    gpu_memory: float | None = option(positive, "GIB", "the most memory that a rank may use, on CPU too")
+    gpu_memory: float | None = option(parsers.gibibytes, "GIB", "the most memory that a rank may use, on CPU too")
     gpu_memory_utilization: float | None = option(fraction, "F", "the same, as a fraction of the card's total")
     skip_memory_check: bool = switch("run although the plan says that the job does not fit")
     max_model_len: int | None = option(

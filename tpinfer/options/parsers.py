@@ -89,6 +89,12 @@ def dtype(value: Any) -> str:
     return one_of("auto", "bfloat16", "float16", "float32")({"half": "float16", "float": "float32"}.get(word, word))
 
 
+def gibibytes(value: Any) -> float:
+    """A card's size is in GiB, whichever way its box spells that."""
+    match = re.fullmatch(r"\s*([\d.]+)\s*([GM])(?:i?B)?\s*", str(value), re.IGNORECASE)
+    return positive(match[1]) / {"G": 1, "M": 1024}[match[2].upper()] if match else positive(value)
+
+
 def token_count(value: Any) -> int:
     """As vLLM reads it: 32k is 32,000, and 32K is 32,768."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):

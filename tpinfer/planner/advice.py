@@ -52,7 +52,7 @@ def shortfalls(case: Case, plan: Plan) -> list[str]:
 
 
 def _remedies(case: Case, plan: Plan) -> list[str]:
-    lines = []
+    lines = _more_of_each_card(case)
     for ranks in range(1, most_ranks(case.family.blueprint.blocks) + 1) if plan.job.answer_tokens else ():
         if replace(case, target=case.target.with_ranks(ranks)).plan().fits:
             lines.append(f"It fits on {plural(ranks, 'GPU' if case.target.cuda else 'rank')}.")
@@ -93,6 +93,14 @@ def _remedies(case: Case, plan: Plan) -> list[str]:
     if not case.visuals and not case.options.max_model_len:
         lines.append(_longest_context(case))
     return lines
+
+
+def _more_of_each_card(case: Case) -> list[str]:
+    share = case.options.gpu_memory_utilization or 1.0
+    for percent in range(int(share * 100) + 1, 101) if case.target.uncapped else ():
+        if replace(case, target=case.target.scaled(percent / 100 / share)).plan().fits:
+            return [f"It fits with --gpu-memory-utilization {percent / 100:.2f}."]
+    return []
 
 
 def _headroom(case: Case) -> list[str]:

@@ -1,5 +1,6 @@
 """The devices that a job is planned for, and the memory that each rank may use."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,13 +21,28 @@ class Target:
     resident: int = 0
     #: On CPU, memory that the ranks divide between them: more ranks do not bring more of it.
     pooled: int = 0
+    #: On GPUs, what the limits would be without --gpu-memory-utilization.
+    uncapped: tuple[int, ...] = ()
 
     @property
     def ranks(self) -> int:
         return len(self.limits)
 
     def with_ranks(self, ranks: int) -> "Target":
-        return replace(self, limits=(self.pooled // ranks if self.pooled else min(self.limits),) * ranks)
+        limits = (self.pooled // ranks if self.pooled else min(self.limits),) * ranks
+        return replace(self, limits=limits, uncapped=(min(self.uncapped),) * ranks if self.uncapped else ())
+
+    def scaled(self, factor: float) -> "Target":
+        """With --gpu-memory-utilization so many times as large."""
+        return replace(
+            self, limits=tuple(min(most, int(own * factor)) for own, most in zip(self.limits, self.uncapped))
+        )
+
+
+def card_target(measure: Callable[[EngineOptions], Sequence[int]], options: EngineOptions) -> Target:
+    """`measure` gives each card's limit under the options that it is handed."""
+    uncapped = measure(replace(options, gpu_memory_utilization=None)) if options.gpu_memory_utilization else ()
+    return Target(True, tuple(measure(options)), uncapped=tuple(uncapped))
 
 
 def capped(free: int, total: int, options: EngineOptions) -> int:

@@ -117,8 +117,7 @@ class Body(Shape):
     def _check_other_fields(self) -> None:
         others = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
         for name in others.keys() & UNSUPPORTED:
-            is_idle = others[name] == UNSUPPORTED[name] or (not others[name] and not UNSUPPORTED[name])
-            if not is_idle:
+            if asks_for_something(name, others[name]):
                 raise ApiError(400, f"{name} is not supported.", name, "unsupported_parameter")
         name_unused(others, (*type(self).model_fields, *UNSUPPORTED), "the request")
 
@@ -242,6 +241,11 @@ class ChatCompletionRequest(Body):
             "tool_choice": choice.function.name if isinstance(choice, Tool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
         }
+
+
+def asks_for_something(name: str, value: Any) -> bool:
+    """Of a field in `UNSUPPORTED`."""
+    return value is not None and value != UNSUPPORTED[name] and bool(value or UNSUPPORTED[name])
 
 
 def _named(tools: list[Tool], chosen: list[Tool]) -> list[Tool]:

@@ -1,4 +1,4 @@
-"""The listening socket, and the thread on which uvicorn runs while the main thread steps the engine."""
+"""The thread on which uvicorn runs while the main thread steps the engine."""
 
 import asyncio
 import ipaddress
@@ -9,45 +9,21 @@ from contextlib import suppress
 
 import uvicorn
 
-from tpinfer import log
 from tpinfer.engine.generation import StepOutput
-from tpinfer.errors import InputError
-from tpinfer.options import ServerOptions
 from tpinfer.protocol.errors import ApiError
 from tpinfer.server.app import create_app
+from tpinfer.server.listener import listen
 from tpinfer.server.service import Service
 
 #: How long errors are given to reach their clients, when the server ends.
 FLUSH_SECONDS = 2
 
 
-def bind(options: ServerOptions) -> socket.socket:
-    """Before the load, so that a port in use is found at once. Connections are refused until the server starts."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise _cannot_listen(options, error) from None
-    if not ipaddress.ip_address(address[0]).is_loopback and not options.keys:
-        log.note(f"warning: Anyone who can reach {options.host} can use this server. Set --api-key or TPINFER_API_KEY.")
-    return listener
-
-
-def _cannot_listen(options: ServerOptions, error: Exception) -> InputError:
-    cause = getattr(error, "strerror", error)
-    return InputError(f"Cannot listen on {options.host}, port {options.port}: {cause}. See --host and --port.")
-
-
 class HttpThread:
     """Its methods are for other threads."""
 
     def __init__(self, service: Service, listener: socket.socket, on_end: Callable[[], None]) -> None:
-        try:
-            listener.listen(2048)
-        except OSError as error:
-            raise _cannot_listen(service.options, error) from None
+        listen(listener, service.options)
         self.service, self.listener, self.on_end = service, listener, on_end
         self.loop = asyncio.new_event_loop()
         config = uvicorn.Config(

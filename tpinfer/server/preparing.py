@@ -141,19 +141,26 @@ class Preparer:
             )
         if asked or (options or self.defaults).max_tokens:
             return request
+        if (width := _logprobs_per_step(request)) and room * width > limits.LOGPROBS:
+            room = limits.LOGPROBS // width
+            log.note(f"With this many log-probabilities, an answer may have {room:,} tokens.")
         return replace(request, sampling=replace(request.sampling, max_tokens=room))
 
     def _check_logprobs(self, requests: list[Request], field: str) -> None:
-        samplings = [request.sampling for request in requests if request.sampling.top_logprobs is not None]
-        count = sum((own.n or 1) * (own.max_tokens or 0) * max(1, own.top_logprobs or 0) for own in samplings)
+        count = sum(_logprobs_per_step(request) * (request.sampling.max_tokens or 0) for request in requests)
         if count > limits.LOGPROBS:
             message = f"The answer could have {count:,} log-probabilities, and the limit is {limits.LOGPROBS:,}."
             raise ApiError(400, f"{message} Lower max_tokens, n or {field}.", field)
-        if samplings:
+        if count:
             self._token_bytes(0)  # the first call takes a second, which the event loop cannot spare
 
     def _token_bytes(self, token_id: int) -> bytes:
         return self.builder.grammars.vocabulary.decode_bytes([token_id])
+
+
+def _logprobs_per_step(request: Request) -> int:
+    sampling = request.sampling
+    return 0 if sampling.top_logprobs is None else (sampling.n or 1) * max(1, sampling.top_logprobs)
 
 
 def _last_part(path: re.Match[str]) -> str:

@@ -1,0 +1,62 @@
+"""Against a small hub of the test's own, on loopback."""
+
+import hashlib
+import json
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.server import serving
+from tpinfer.model import hub
+
+FILES = {"config.json": b"{}", hub.INDEX: b'{"weight_map": {"a": "gone.safetensors"}}', hub.SINGLE: b"weights"}
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch):
+    """`commit` is where the branch stands, and `busy` has a status for each kind of call that is refused once."""
+    state = {"commit": "a" * 40, "busy": {}}
+
+    def respond(path):
+        kind = next(kind for kind in ("/tree/", "/api/", "/resolve/") if kind in path)
+        if status := state["busy"].pop(kind, None):
+            return status, {}, b""
+        if kind == "/resolve/":
+            content = FILES[path.rpartition("/")[2]]
+            return 200, {"X-Repo-Commit": state["commit"], "ETag": hashlib.sha1(content).hexdigest()}, content
+        tree = [
+            {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+            for name, content in FILES.items()
+        ]
+        return 200, {}, json.dumps(tree if kind == "/tree/" else {"id": "a/b", "sha": state["commit"]}).encode()
+
+    with serving(respond) as (url, _):
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        yield state
+
+
+def fetch(with_weights):
+    files = hub.fetch_settings("a/b", None, with_code=False)
+    if with_weights:
+        hub.fetch_weights(files)
+    return files
+
+
+def test_a_busy_hub_is_asked_again_and_a_stale_index_is_passed_over(state):
+    state["busy"] = {"/api/": 429, "/tree/": 503}
+    assert [path.read_bytes() for path in fetch(with_weights=True).weight_files()] == [b"weights"]
+    assert not state["busy"]
+
+
+def test_a_plan_after_the_branch_has_moved_leaves_the_old_weights_usable_offline(state, monkeypatch):
+    def offline_commit():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return fetch(with_weights=True).commit
+
+    fetch(with_weights=True)
+    state["commit"] = "b" * 40
+    assert (fetch(with_weights=False).commit, offline_commit()) == ("b" * 40, "a" * 40)
+    assert fetch(with_weights=True).commit == offline_commit() == "b" * 40

@@ -1,0 +1,149 @@
+"""Merges a batch's shards into one file, with the current line for each id."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tpinfer.batch.ledger import Ledger
+from tpinfer.errors import InputError
+
+Flat = dict[str, Any]
+#: The columns of every table, after the id, the kept columns and a schema's fields.
+RESULT_COLUMNS = ("text", "reasoning", "finish_reason", "error", "prompt_tokens", "completion_tokens", "media")
+RESERVED = {
+    *("id", "sample", "tool_calls", *RESULT_COLUMNS, "token_ids", "logprobs", "top_logprobs", "token_texts", "samples"),
+    *("seconds", "ranks", "cached_tokens", "columns", "finished_at", "redone", "format_version", "made_from"),
+}
+FORMULA = re.compile(r"[\t\r]|\s*[=+@\-＝＋＠－]")
+NUMERAL = re.compile(r"-\d+(\.\d+)?")
+
+
+def export(ledger: Ledger, path: Path, as_openai: bool) -> None:
+    """It is written beside `path` and then moved there, so that a failure leaves no half of a file."""
+    suffix = path.suffix.lower()
+    if as_openai and suffix != ".jsonl":
+        raise InputError(f"{path}: OpenAI's batch output is JSONL, so the name must end in .jsonl.")
+    writers: dict[str, Callable[[Ledger, Path], None]] = {
+        ".jsonl": _write_openai if as_openai else _write_jsonl,
+        ".csv": _write_csv,
+        ".parquet": _write_parquet,
+    }
+    if suffix not in writers:
+        raise InputError(f"{path}: the name must end in .jsonl, .parquet or .csv, which chooses the format.")
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        writers[suffix](ledger, draft)
+        draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise InputError(f"{path} cannot be written: {error.strerror or error}.") from None
+
+
+def _own_columns(record: Flat, answer: Flat) -> Flat:
+    """The kept columns and the fields of a schema's answer. A name that is taken gets a prefix."""
+    own: Flat = {}
+    for prefix, columns in (("input_", record.get("columns", {})), ("answer_", _schema_fields(record, answer))):
+        for name, value in columns.items():
+            while name in RESERVED or name in own:
+                name = prefix + name
+            own[name] = value
+    return own
+
+
+def _schema_fields(record: Flat, answer: Flat) -> Flat:
+    if "json_schema" in record["made_from"]["settings"] and answer.get("finish_reason") == "stop":
+        with suppress(ValueError):
+            parsed = json.loads(answer["text"])
+            return parsed if isinstance(parsed, dict) else {"answer": parsed}
+    return {}
+
+
+def _flat_rows(ledger: Ledger) -> Iterator[Flat]:
+    """One for each sample."""
+    for record in ledger.records():
+        paths = [media["path"] for media in record.get("media", ())]
+        for number, answer in enumerate(record.get("samples") or [record]):
+            row = {"id": record["id"]} | ({"sample": number} if record.get("samples") else {})
+            row |= _own_columns(record, answer)
+            row |= {name: answer.get(name, record.get(name)) for name in RESULT_COLUMNS}
+            row["completion_tokens"] = len(answer["token_ids"]) if "token_ids" in answer else None
+            row["media"] = paths[0] if len(paths) == 1 else paths or None
+            yield row | ({"tool_calls": answer["tool_calls"]} if answer.get("tool_calls") else {})
+
+
+def _survey(ledger: Ledger) -> tuple[dict[str, set[type]], bool]:
+    """Each column's types, in the order of the table, and whether all its text is ASCII."""
+    types: dict[str, set[type]] = {"id": set()}
+    is_ascii = True
+    for row in _flat_rows(ledger):
+        for name, value in row.items():
+            own = types.setdefault(name, set())
+            if value is not None:
+                own.add(str if isinstance(value, int) and abs(value) >= 2**63 else type(value))
+                is_ascii = is_ascii and name.isascii() and _as_text(value).isascii()
+    last = {name: types.pop(name, set()) for name in RESULT_COLUMNS}
+    return types | last, is_ascii
+
+
+def _as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _write_lines(lines: Iterable[Flat], path: Path) -> None:
+    with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+
+
+def _write_jsonl(ledger: Ledger, path: Path) -> None:
+    _write_lines(({"id": record["id"]} | _own_columns(record, record) | record for record in ledger.records()), path)
+
+
+def _write_openai(ledger: Ledger, path: Path) -> None:
+    from tpinfer.protocol.batch import output_line  # with the engine's types, and so with torch
+
+    _write_lines(map(output_line, ledger.records()), path)
+
+
+def _write_csv(ledger: Ledger, path: Path) -> None:
+    types, is_ascii = _survey(ledger)
+    # Excel reads UTF-8 only after a byte-order mark, which some other programs would take for text.
+    with open(path, "w", encoding="utf-8" if is_ascii else "utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_csv_cell, types))
+        writer.writerows([_csv_cell(row.get(name)) for name in types] for row in _flat_rows(ledger))
+
+
+def _csv_cell(value: Any) -> str:
+    text = "" if value is None else _as_text(value)
+    is_formula = isinstance(value, str) and FORMULA.match(text) and not NUMERAL.fullmatch(text)
+    return f"'{text}" if is_formula else text
+
+
+def _write_parquet(ledger: Ledger, path: Path) -> None:
+    import pyarrow as pa  # it takes a while, and the other formats have no use for it
+    import pyarrow.parquet
+
+    def kind_of(types: set[type]) -> tuple[Any, Callable[[Any], Any]]:
+        """Lists, objects and mixtures become JSON text."""
+        if types == {bool}:
+            return pa.bool_(), bool
+        if types and types <= {int, float}:
+            return (pa.int64(), int) if types == {int} else (pa.float64(), float)
+        return pa.string(), _as_text
+
+    kinds = {name: kind_of(types) for name, types in _survey(ledger)[0].items()}
+    schema, rows = pa.schema([(name, kind) for name, (kind, _) in kinds.items()]), _flat_rows(ledger)
+    with open(path, "wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        while some := list(islice(rows, 20_000)):
+            columns = [
+                [None if row.get(name) is None else convert(row[name]) for row in some]
+                for name, (_, convert) in kinds.items()
+            ]
+            writer.write_table(pa.table(columns, schema=schema))

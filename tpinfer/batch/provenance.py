@@ -1,0 +1,147 @@
+"""What an answer was made from, and whether that still holds. Results keep it, so its form must not change."""
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tpinfer.locations import local_path, sampled_digest
+from tpinfer.options import RequestOptions
+
+MODEL_KEYS = ("model", "weights", "dtype", "tokenizer")
+#: Lines with no `finished_at` know only these settings. Any other in their rows was not used.
+FIRST_SETTINGS = {
+    *("max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos"),
+    *("fps", "max_frames", "max_pixels", "video_start", "video_end", *MODEL_KEYS),
+}
+#: With no --max-tokens, an answer may have at least this many, if the context allows.
+USUAL_MAX_TOKENS = 1024
+
+
+def _not_json(value: Any) -> str:
+    """Parquet can hold a picture's bytes."""
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
+
+
+_encode = json.JSONEncoder(sort_keys=True, default=_not_json).encode
+
+
+class MediaStats(NamedTuple):
+    """For each picture or video. They are None for what is not a local file."""
+
+    paths: list[str | None]
+    sizes: list[int | None]
+    modified: list[int | None]
+
+    def digests(self) -> list[str | None]:
+        return [path and sampled_digest(path) for path in self.paths]
+
+
+class MadeFrom(NamedTuple):
+    settings: dict[str, Any]
+    #: A digest of the conversation.
+    row: str
+    media: MediaStats
+
+
+class Difference(NamedTuple):
+    what: str
+    #: The answer is from before tpinfer used some of its row's settings, which need not stop a job.
+    is_excused: bool = False
+
+
+def stat_media(locations: Sequence[Any]) -> MediaStats:
+    stats = MediaStats([], [], [])
+    for path in map(local_path, locations):
+        try:
+            status = os.stat(path or "")
+            facts = (path, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else (None,) * 3
+        except (OSError, ValueError):
+            facts = (None,) * 3
+        for column, fact in zip(stats, facts):
+            column.append(fact)  # type: ignore[attr-defined]
+    return stats
+
+
+def recorded_settings(options: RequestOptions) -> dict[str, Any]:
+    """As they come back from JSON. What a file gave is known by its digest, so that lines stay short."""
+    values = json.loads(json.dumps(set_values(options)))
+    return values | {name: short_hash(values[name]) for name in RequestOptions.file_names() if name in values}
+
+
+def set_values(options: Any) -> dict[str, Any]:
+    return {key: value for key, value in vars(options).items() if value is not None and value is not False}
+
+
+def short_hash(content: Any) -> str:
+    return hashlib.sha256(_encode(content).encode()).hexdigest()[:16]
+
+
+# Numbers that are equal where nothing has changed, so that most answers need no closer look. None is stored.
+
+
+def model_key(settings: Mapping[str, Any]) -> int:
+    """A model is known by its content and not by its name, so that its folder can move."""
+    return hash(tuple(settings.get(key) for key in MODEL_KEYS[1:]))
+
+
+def settings_key(settings: Mapping[str, Any]) -> int:
+    return hash(_encode({key: value for key, value in settings.items() if key not in MODEL_KEYS}))
+
+
+def fingerprint(settings: int, row: str, sizes: Sequence[int | None]) -> int:
+    return hash((settings, row, *sizes))
+
+
+def modified_key(times: Sequence[int | None] | None) -> int:
+    return 0 if times is None else hash(tuple(times))
+
+
+def model_difference(record: Mapping[str, Any], model: Mapping[str, Any]) -> Difference | None:
+    then = record["made_from"]["settings"]
+    if then["weights"] != model["weights"]:
+        return Difference(f"another model, {then['model']} at {then['weights']}")
+    return _other_settings(then, model, [key for key in MODEL_KEYS[2:] if then.get(key) != model.get(key)])
+
+
+def difference(record: Mapping[str, Any], model: Mapping[str, Any], now: MadeFrom) -> Difference | None:
+    made_from = record["made_from"]
+    then = made_from["settings"]
+    changed = [key for key in sorted({*then, *now.settings} - {*MODEL_KEYS}) if then.get(key) != now.settings.get(key)]
+    if "max_tokens" in changed and _ended_within(record, now.settings.get("max_tokens", USUAL_MAX_TOKENS)):
+        changed.remove("max_tokens")
+    unknown = [] if "finished_at" in record else [key for key in changed if key not in FIRST_SETTINGS]
+    known = [key for key in changed if key not in unknown]
+    if found := model_difference(record, model) or _other_settings(then, now.settings, known):
+        return found
+    if made_from["row"] != now.row:
+        return Difference("a row whose prompt or media has since changed")
+    if _has_other_media(made_from, now.media):
+        return Difference("a media file that has since changed")
+    return Difference(f"a release that did not use {', '.join(unknown)}", is_excused=True) if unknown else None
+
+
+def _other_settings(then: Mapping[str, Any], now: Mapping[str, Any], keys: list[str]) -> Difference | None:
+    changes = [f"{key} was {then.get(key, 'unset')} and is now {now.get(key, 'unset')}" for key in keys]
+    return Difference(f"other settings ({'; '.join(changes):.500})") if changes else None
+
+
+def _ended_within(record: Mapping[str, Any], limit: int) -> bool:
+    """The limit then played no part in the answer."""
+    answers = record.get("samples") or [record]
+    return all(own.get("finish_reason") != "length" and len(own.get("token_ids", ())) <= limit for own in answers)
+
+
+def _has_other_media(made_from: Mapping[str, Any], now: MediaStats) -> bool:
+    """A file that has gone, or that has only been copied or touched, is no change."""
+    for index, (size, path) in enumerate(zip(made_from["media_bytes"], now.paths)):
+        if size is None or path is None:
+            continue
+        if size != now.sizes[index]:
+            return True
+        is_touched = "media_modified" in made_from and made_from["media_modified"][index] != now.modified[index]
+        if is_touched and made_from["media_digests"][index] != sampled_digest(path):
+            return True
+    return False

@@ -1,0 +1,64 @@
+"""Plans every row of a batch, with no weights."""
+
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tpinfer import log
+from tpinfer.batch.rows import Row, Rows
+from tpinfer.errors import DoesNotFit, TpinferError, reading
+from tpinfer.families.visuals import Library, describe
+from tpinfer.planner.advice import shortfalls
+from tpinfer.planner.case import Case
+from tpinfer.planner.prompting import Remarks, with_conversation
+
+LISTED_PROBLEMS = 1000
+
+
+@dataclass
+class Survey:
+    num_rows: int
+    #: Of the row with the most tokens, and of the one whose plan is to be shown: the largest that does not fit, if any.
+    largest: dict[str, Any] | None = None
+    shown: Case | None = None
+    shown_standing: tuple[bool, int] = (False, -1)
+    prompt_tokens: int = 0
+    num_unusable: int = 0
+    num_too_large: int = 0
+    problems: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, row: Row, case: Case) -> None:
+        plan = case.plan()
+        tokens = plan.job.prompt_tokens
+        self.prompt_tokens += tokens
+        if not self.largest or tokens > self.largest["prompt_tokens"]:
+            self.largest = {"id": row.id, "prompt_tokens": tokens}
+        if (standing := (not plan.fits, tokens)) > self.shown_standing:
+            self.shown, self.shown_standing = case, standing
+        if not plan.fits:
+            raise DoesNotFit(" ".join(shortfalls(case, plan)))
+
+    def add_problem(self, row: Row, error: TpinferError) -> None:
+        self.num_too_large += isinstance(error, DoesNotFit)
+        self.num_unusable += not isinstance(error, DoesNotFit)
+        if len(self.problems) < LISTED_PROBLEMS:
+            self.problems.append({"id": row.id, "error": str(error)})
+
+
+def survey(rows: Rows, empty: Case, library: Library) -> Survey:
+    found, remarks, prompter = Survey(len(rows)), Remarks(one_of_many=True), empty.family.prompter
+    with closing(log.Progress("Planning", len(rows), "row")) as progress:
+        for row in map(rows.__getitem__, rows.sharing_together(np.arange(len(rows)))):
+            try:
+                with reading(f"Row {row.id!r}"):
+                    turns = row.turns
+                    visuals = describe(prompter, turns, library, empty.options.limit_mm_per_prompt)
+                    case = with_conversation(replace(empty, request=row.options), turns, visuals)
+                    remarks.say(case)
+                    found.add(row, case)
+            except TpinferError as error:
+                found.add_problem(row, error)
+            progress.advance()
+    return found

@@ -1,0 +1,28 @@
+"""A batch's results as one table."""
+
+from pathlib import Path
+from typing import TextIO
+
+from tpinfer import log
+from tpinfer.batch.export import export
+from tpinfer.batch.ledger import State
+from tpinfer.batch.shards import is_sibling, read_ledger, siblings
+from tpinfer.cli.arguments import Arguments, ExportOptions
+from tpinfer.errors import InputError
+
+
+def main(arguments: Arguments, out: TextIO) -> int:
+    if len(arguments.inputs) != 2:
+        raise InputError("export takes OUTPUT, the --output of a batch, and then the file to write.")
+    output, path = arguments.inputs[0], Path(arguments.inputs[1])
+    if not siblings(output):
+        raise InputError(f"{output}: no such file, and no shards of it.")
+    if is_sibling(output, path):
+        raise InputError(f"{path} is a name of the batch's own results. Export to another.")
+    ledger = read_ledger(output)
+    export(ledger, path, ExportOptions.pick(arguments.values).openai)
+    num_failed = int((ledger.entries["state"][ledger.current] == State.FAILED).sum())
+    failed = f" {num_failed:,} of them failed, and have an error." if num_failed else ""
+    rows, files = log.plural(len(ledger.current), "row"), log.plural(len(ledger.paths), "file")
+    log.note(f"Wrote {rows} from {files} to {path}.{failed}")
+    return 0

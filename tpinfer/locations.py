@@ -1,0 +1,59 @@
+"""Paths and URLs as users write them. It imports no torch."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+#: A file up to their product in size is read whole for its digest.
+NUM_SAMPLES, SAMPLE_BYTES = 64, 2**14
+
+
+def local_path(location: Any) -> str | None:
+    if not isinstance(location, str | os.PathLike):
+        return None
+    text = str(location)
+    if text.lower().startswith("file://"):
+        # qwen-vl-utils' users put a path after the scheme as it is; browsers escape it.
+        raw = text[len("file://") :].removeprefix("localhost")
+        return raw if os.path.exists(raw) else unquote(raw)
+    if os.path.exists(text):
+        return text
+    return None if is_url(text) else os.path.expanduser(text)
+
+
+def is_url(text: str) -> bool:
+    scheme, found, _ = text.partition("://")
+    return text[:5].lower() == "data:" or bool(found and scheme.isalnum())
+
+
+def natural_order(path: Path) -> tuple[list[str | int], str]:
+    """frame2 before frame10."""
+    return [
+        int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path).casefold()))
+    ], str(path)
+
+
+def located(folder: Path, location: Any) -> Any:
+    """A path in a file is relative to that file. A name such as `~` or `data:a.png` is a file's if there is one."""
+    if isinstance(location, list | tuple):
+        return [located(folder, frame) for frame in location]
+    if not isinstance(location, str) or not location:
+        return location
+    if (is_url(location) or location.startswith("~")) and not os.path.lexists(os.path.join(folder, location)):
+        return os.path.expanduser(location)
+    return str(folder / location)
+
+
+def sampled_digest(path: str) -> str | None:
+    """Of pieces from all through the file. None if it cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            starts = range(0, size, max(SAMPLE_BYTES, size // NUM_SAMPLES))
+            pieces = [os.pread(file.fileno(), SAMPLE_BYTES, start) for start in starts]
+    except OSError:
+        return None
+    return hashlib.sha256(b"".join(pieces)).hexdigest()[:16]
