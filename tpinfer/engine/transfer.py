@@ -4,7 +4,8 @@ gloo matches point-to-point messages apart from collectives, so these can share 
 """
 
 import tempfile
-from typing import Any
+from collections.abc import Iterable
+from typing import IO, Any
 
 import torch.distributed as dist
 
@@ -34,14 +35,20 @@ def receive_sources(sources: list[Source], world: World) -> None:
     for source in sources:
         incoming, failure = iter(lambda: _receive(0, world), b""), None
         try:
-            source.spool = tempfile.TemporaryFile()  # noqa: SIM115
-            source.spool.writelines(incoming)
-            source.spool.flush()
+            if source.spool is None:  # else a request that shares this source may be reading it
+                source.spool = _spool(incoming)
         except OSError as error:
             failure = f"Rank {world.rank} on {world.host} could not keep {source.name} in TMPDIR: {error.strerror}."
-            for _ in incoming:  # rank 0 sends the rest all the same
-                pass
+        for _ in incoming:  # rank 0 sends the rest all the same
+            pass
         dist.send_object_list([failure], 0, group=world.control_group)
+
+
+def _spool(content: Iterable[bytes]) -> IO[bytes]:
+    spool = tempfile.TemporaryFile()  # noqa: SIM115
+    spool.writelines(content)
+    spool.flush()
+    return spool
 
 
 def _send_to_all(chunk: bytes, world: World) -> None:
