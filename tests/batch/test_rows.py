@@ -1,5 +1,6 @@
 import datetime
 import json
+import os
 import random
 
 import pandas as pd
@@ -114,6 +115,15 @@ def test_columns_are_mapped_kept_and_filled_in_as_text(read, tmp_path):
     assert read("media\na.mp4", "--prompt", "{media}")[0].turns[0].parts[1] == "{media}"
     with pytest.raises(InputError, match="has no column 'lable'"):
         read("media\na.mp4", "--keep", "lable")
+
+
+def test_a_prompt_with_fields_may_come_through_a_pipe(read):
+    reader, writer = os.pipe()
+    os.write(writer, b"Is it {label}?")
+    os.close(writer)
+    with open(reader):
+        [row] = read("media,label\na.mp4,red", "--prompt-fields", "--prompt-file", f"/dev/fd/{reader}")
+    assert row.turns[0].parts[1] == "Is it red?"
 
 
 def test_gaps_are_counted_in_warnings(read):

@@ -93,7 +93,7 @@ class Rows(Sequence[Row]):
                     self._store(fields, row, fingerprints)
             _refuse_repeats(id_keys, numbers, table.unit, lambda: columns.rows(columns.open(inputs)))
         except RecordError as error:
-            raise InputError(f"{table.name}, {table.unit} {error.number}: {error}") from None
+            raise table.with_place(error) from None
         self.spool.flush()
         self.num_in_all_shards, self.id_keys = len(id_keys), np.array(id_keys[shard[0] :: shard[1]], np.int64)
 

@@ -6,7 +6,7 @@ from typing import TextIO
 from tpinfer import log
 from tpinfer.batch.export import export
 from tpinfer.batch.ledger import State
-from tpinfer.batch.shards import is_sibling, read_ledger, siblings
+from tpinfer.batch.shards import is_sibling, read_ledger
 from tpinfer.cli.arguments import Arguments, ExportOptions
 from tpinfer.errors import InputError
 
@@ -15,8 +15,6 @@ def main(arguments: Arguments, out: TextIO) -> int:
     if len(arguments.inputs) != 2:
         raise InputError("export takes OUTPUT, the --output of a batch, and then the file to write.")
     output, path = arguments.inputs[0], Path(arguments.inputs[1])
-    if not siblings(output):
-        raise InputError(f"{output}: no such file, and no shards of it.")
     if is_sibling(output, path):
         raise InputError(f"{path} is a name of the batch's own results. Export to another.")
     ledger = read_ledger(output)

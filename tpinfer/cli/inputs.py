@@ -23,7 +23,7 @@ from tpinfer.text import read_json
 def batch_rows(arguments: Arguments, shard: tuple[int, int] = (0, 1), fingerprints: bool = False) -> Rows:
     prompts = PromptOptions.pick(arguments.values)
     defaults = Defaults(prompt_text(prompts), prompts.system, RequestOptions.pick(arguments.values))
-    return Rows(arguments.inputs, batch_columns(arguments), defaults, shard, fingerprints)
+    return Rows(arguments.inputs, batch_columns(arguments, defaults.prompt), defaults, shard, fingerprints)
 
 
 class Question(NamedTuple):

@@ -41,9 +41,9 @@ TOKENIZER_BYTES = 900
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
-    values = arguments.values
-    library = Library(ModelOptions.pick(values).timeout, KEPT_MEDIA if _is_batch(arguments) else None)
-    verdict = _of_batch(arguments, library) if _is_batch(arguments) else _of_one_job(arguments, library)
+    values, is_batch = arguments.values, _is_batch(arguments)
+    library = Library(ModelOptions.pick(values).timeout, KEPT_MEDIA if is_batch else None)
+    verdict = _of_batch(arguments, library) if is_batch else _of_one_job(arguments, library)
     text = verdict.as_json() if GeneralOptions.pick(values).json else log.printable(verdict.as_table(), out)
     with suppress(BrokenPipeError):  # the exit code is the verdict
         print(text, file=out, flush=True)

@@ -15,7 +15,7 @@ def prompt_text(options: PromptOptions) -> str | None:
     return text
 
 
-def batch_columns(arguments: Arguments, strict: bool = True) -> Columns:
+def batch_columns(arguments: Arguments, prompt: str | None, strict: bool = True) -> Columns:
     options, prompts = ColumnOptions.pick(arguments.values), PromptOptions.pick(arguments.values)
-    texts = {"prompt": prompt_text(prompts), "system": prompts.system} if options.prompt_fields else None
+    texts = {"prompt": prompt, "system": prompts.system} if options.prompt_fields else None
     return Columns(options.column or (), options.keep or (), texts, strict)

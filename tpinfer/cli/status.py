@@ -9,10 +9,10 @@ from typing import TextIO
 
 from tpinfer import log
 from tpinfer.batch.formats import RecordError
-from tpinfer.batch.shards import read_ledger, siblings
+from tpinfer.batch.shards import read_ledger
 from tpinfer.batch.status import Status, status_of
-from tpinfer.cli.arguments import Arguments, GeneralOptions, StatusOptions
-from tpinfer.cli.prompts import batch_columns
+from tpinfer.cli.arguments import Arguments, GeneralOptions, PromptOptions, StatusOptions
+from tpinfer.cli.prompts import batch_columns, prompt_text
 from tpinfer.errors import InputError
 
 LISTED_CAUSES = 10
@@ -22,8 +22,6 @@ def main(arguments: Arguments, out: TextIO) -> int:
     if len(arguments.inputs) != 1:
         raise InputError("status takes one OUTPUT, the --output of a batch.")
     [output], inputs = arguments.inputs, StatusOptions.pick(arguments.values).input
-    if not siblings(output):
-        raise InputError(f"{output}: no such file, and no shards of it.")
     status = status_of(read_ledger(output), _ids(arguments, inputs) if inputs else None)
     as_json = GeneralOptions.pick(arguments.values).json
     print(
@@ -33,12 +31,12 @@ def main(arguments: Arguments, out: TextIO) -> int:
 
 
 def _ids(arguments: Arguments, inputs: tuple[str, ...]) -> Iterator[str | int]:
-    columns = batch_columns(arguments, strict=False)
+    columns = batch_columns(arguments, prompt_text(PromptOptions.pick(arguments.values)), strict=False)
     table = columns.open(inputs)
     try:
         yield from (fields["id"] for _, fields in columns.rows(table))
     except RecordError as error:
-        raise InputError(f"{table.name}, {table.unit} {error.number}: {error}") from None
+        raise table.with_place(error) from None
 
 
 def _lines(status: Status) -> Iterator[str]:

@@ -39,6 +39,9 @@ class Table:
     #: Its records are paths, and need no columns.
     is_listing: bool = False
 
+    def with_place(self, error: RecordError) -> InputError:
+        return InputError(f"{self.name}, {self.unit} {error.number}: {error}")
+
 
 def is_table(name: str) -> bool:
     if not os.path.isfile(name) or files.is_media(name):
