@@ -129,7 +129,7 @@ def test_a_file_cut_at_any_byte_resumes_to_one_answer_for_each_row(path):
     rows, answers = rows_beside(path), [WHOLE] * 3
     resume(path, rows, outcomes=[answers[0], {"error": "bad"}, answers[0]])
     whole = path.read_bytes()
-    for cut in [*range(12), *range(12, len(whole) + 1, 13), len(whole) - 1]:
+    for cut in [*range(12), *range(12, len(whole) + 1, 7), len(whole) - 1]:
         path.write_bytes(whole[:cut])
         resume(path, rows, outcomes=answers)
         records = [json.loads(line) for line in path.read_text().splitlines()]
