@@ -49,11 +49,11 @@ def write_model(folder, tokenizer, layers):
 
 def time_steps(engine):
     """A list that gets, for each decode step of all the rows, its seconds and those spent after the forward pass."""
-    own, times, forwarded = engine._client.core, [], []
-    step, decode = own.step, own._decode
+    own, times, forwarded = engine._client.role.core, [], []
+    step, decode = own.step, own.runner.decode
 
-    def timed_decode(batch):
-        logits = decode(batch)
+    def timed_decode(batch, *rest):
+        logits = decode(batch, *rest)
         forwarded.extend([time.perf_counter()] if len(batch.tokens) == ROWS else [])
         return logits
 
@@ -63,7 +63,7 @@ def time_steps(engine):
         if forwarded:
             times.append((time.perf_counter() - started, time.perf_counter() - forwarded.pop()))
 
-    own._decode, own.step = timed_decode, timed_step
+    own.runner.decode, own.step = timed_decode, timed_step
     return times
 
 

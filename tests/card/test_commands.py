@@ -92,7 +92,11 @@ def follow_up_and_crowd(folder, first, conversations):
     with tpinfer.Engine(folder, max_total_tokens=96, max_num_batched_tokens=64) as engine:
         engine.generate(first, **GREEDY | {"max_tokens": 1})
         results = engine.generate_many(conversations, **GREEDY | {"max_tokens": 9})
-        return [result.to_dict() for result in results], stream.replays, engine._client.core.scheduler.num_preemptions
+        return (
+            [result.to_dict() for result in results],
+            stream.replays,
+            engine._client.role.core.scheduler.num_preemptions,
+        )
 
 
 def test_graphs_follow_pages_that_are_shared_copied_and_taken_away(standin):

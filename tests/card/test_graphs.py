@@ -19,7 +19,7 @@ def fail_at_two_sequences():
 
     CudaRecorder.record = failing
     # Both rows start at one step, or the first could record its own graph before the failure.
-    Inbox._wait = lambda inbox: until(lambda: inbox.world.rank or len(inbox) == 2)
+    Inbox._wait = lambda inbox: until(lambda: inbox.group.rank or len(inbox) == 2)
 
 
 def test_a_size_that_one_rank_cannot_record_leaves_the_other_sizes_their_graphs(standin, tmp_path):

@@ -13,12 +13,12 @@ from tpinfer.place import Place, current_place, tasks_per_node
 
 def sums():
     world = join(ModelOptions())
-    assert world.tp.shared_memory is not None
+    assert world.communicator.shared_memory is not None
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for count in (0, 1, 13, 2048, 300_001):  # the last needs several rounds
             parts = torch.randn(world.size, count, generator=torch.Generator().manual_seed(count)).to(dtype)
-            assert torch.equal(world.tp.all_reduce(parts[world.rank].clone()), sum(parts.float()).to(dtype))
-    return [int(world.tp.all_reduce(torch.tensor([float(step + world.rank)]))) for step in range(2000)]
+            assert torch.equal(world.communicator.all_reduce(parts[world.rank].clone()), sum(parts.float()).to(dtype))
+    return [int(world.communicator.all_reduce(torch.tensor([float(step + world.rank)]))) for step in range(2000)]
 
 
 def test_shared_memory_sums_are_exact_and_never_mix_rounds():

@@ -11,6 +11,7 @@ from tests.support.ranks import on_ranks
 from tpinfer.errors import InputError
 from tpinfer.model import slices
 from tpinfer.model.load import load_share, weight_bytes
+from tpinfer.model.partition import Part
 from tpinfer.model.prepare import check_runnable
 
 CPU = torch.device("cpu")
@@ -20,7 +21,7 @@ GATE_UP = "model.language_model.layers.1.mlp.experts.gate_up_proj"
 def share(folder, ranks=3, rank=1):
     blueprint = family_of(folder).blueprint
     blueprint.untie_if_different()
-    return load_share(blueprint, ranks, rank, CPU)
+    return load_share(blueprint, Part(ranks, rank), CPU)
 
 
 @pytest.mark.parametrize("width", [144, 32, 64], ids=["all different", "gate_up square", "down square"])
@@ -103,8 +104,8 @@ def test_a_tied_pair_is_held_once_unless_the_checkpoint_has_two_different_ones(s
 def test_every_rank_count_up_to_the_query_heads_loads_what_was_planned(standin):
     blueprint = family_of(standin("llava_onevision")).blueprint
     for ranks in range(1, 15):
-        planned = sum(holding.bytes for holding in blueprint.holdings(ranks, ranks - 1).values())
-        assert weight_bytes(load_share(blueprint, ranks, ranks - 1, CPU)) == planned
+        planned = sum(holding.bytes for holding in blueprint.holdings(Part(ranks, ranks - 1)).values())
+        assert weight_bytes(load_share(blueprint, Part(ranks, ranks - 1), CPU)) == planned
 
 
 def test_one_query_head_for_each_rank_gives_stocks_answer(standin):
@@ -116,10 +117,12 @@ def test_one_query_head_for_each_rank_gives_stocks_answer(standin):
 @pytest.mark.parametrize("ranks", [2, 3, 5, 6, 7, 8])
 def test_the_30b_is_split_within_five_percent_of_evenly(ranks, shared):
     blueprint = family_of(shared("models/Qwen3-VL-30B-A3B-Instruct")).blueprint
-    whole = {name: holding.bytes for name, holding in blueprint.holdings(1, 0).items()}
+    whole = {name: holding.bytes for name, holding in blueprint.holdings(Part()).items()}
     vision = sum(size for name, size in whole.items() if ".visual." in name)
     assert sum(whole.values()) == 2 * 31_070_754_032
-    fullest = max(sum(holding.bytes for holding in blueprint.holdings(ranks, rank).values()) for rank in range(ranks))
+    fullest = max(
+        sum(holding.bytes for holding in blueprint.holdings(Part(ranks, rank)).values()) for rank in range(ranks)
+    )
     assert fullest <= 1.05 * ((sum(whole.values()) - vision) / ranks + vision)
 
 

@@ -1,10 +1,7 @@
 import random
 from collections import Counter
 
-import pytest
-
-from tpinfer.errors import InputError
-from tpinfer.model.partition import Block, Layout, partition, split_heads
+from tpinfer.model.partition import Block, Sharding, partition, split_heads
 
 
 def shapes(count=300):
@@ -33,7 +30,7 @@ def test_kv_heads_are_copied_only_when_there_are_more_ranks_than_kv_heads():
 def test_fused_widths_are_tiled_exactly_and_level_out_over_the_layers():
     for heads, kv_heads, ranks, generator in shapes(100):
         units, layers = generator.randint(1, 60), generator.randint(1, 9)
-        fused = (Layout("w", 1, (("units", 16), ("units", 16))),)
+        fused = (Sharding("w", 1, (("units", 16), ("units", 16))),)
         blocks = [
             Block("attention", "a", heads, kv_heads, (), "a"),
             *[Block("experts", "e", units, 0, fused, "e")] * layers,
@@ -44,8 +41,3 @@ def test_fused_widths_are_tiled_exactly_and_level_out_over_the_layers():
             assert all(up.start - gate.start == 16 * units and len(up) == len(gate) for gate, up in layer)
         totals = [sum(len(gate) for gate, _ in own) for own in spans]
         assert max(totals) - min(totals) <= 16
-
-
-def test_more_ranks_than_query_heads_is_refused():
-    with pytest.raises(InputError, match="1 to 9 ranks, not 10"):
-        partition([Block("attention", "a", 9, 3, (), "a")], 10, 0)

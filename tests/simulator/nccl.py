@@ -37,6 +37,7 @@ def _on_card(collective):
 
 def install():
     start, destroy = dist.init_process_group, dist.destroy_process_group
+    make_group, gather = dist.new_group, dist.all_gather
 
     def init_process_group(backend, **settings):
         assert backend == "nccl"
@@ -46,5 +47,13 @@ def install():
         stream.synchronize()
         destroy()
 
+    def new_group(*args, backend=None, **settings):
+        return make_group(*args, backend="gloo", **settings)
+
+    def all_gather(outputs, tensor, **settings):
+        values = [output.values for output in outputs]
+        return _on_card(lambda own: gather(values, own, **settings))(tensor)
+
+    dist.new_group, dist.all_gather = new_group, all_gather
     dist.init_process_group, dist.destroy_process_group = init_process_group, destroy_process_group
     dist.all_reduce, dist.broadcast = _on_card(dist.all_reduce), _on_card(dist.broadcast)

@@ -1,12 +1,14 @@
 """Jobs for test ranks to run."""
 
+import dataclasses
+
 import tpinfer
 from tpinfer.families import open_family
 from tpinfer.families.compose import compose
 from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library, describe
 from tpinfer.model.hub import fetch_settings
-from tpinfer.options import ModelOptions, RequestOptions
+from tpinfer.options import ModelOptions, ParallelOptions, RequestOptions
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 6}
 
@@ -28,3 +30,10 @@ def prompt_of(family, messages, **values):
     options = RequestOptions(**values)
     turns = parse_messages(messages, options)
     return compose(family.prompter, turns, describe(family.prompter, turns, Library()), options)
+
+
+def sizes(flags):
+    """`Engine`'s arguments for such flags as "-pp 2 -dcp 2"."""
+    names = {field.metadata["alias"]: field.name for field in dataclasses.fields(ParallelOptions)}
+    words = flags.split()
+    return {names[alias]: int(size) for alias, size in zip(words[::2], words[1::2])}

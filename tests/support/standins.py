@@ -224,6 +224,10 @@ def causal(config_class, heads=8, kv_heads=4, **more):
 STANDINS = {
     "qwen3_vl_moe": qwen3_vl_moe,
     "qwen3_5_moe": qwen3_5_moe,
+    # Deep enough for stages, and with one KV head whose query heads divide unevenly.
+    "qwen3_vl_moe_deep": lambda: qwen3_vl_moe(
+        num_hidden_layers=5, num_attention_heads=7, num_key_value_heads=1, num_experts=16, moe_intermediate_size=80
+    ),
     "qwen3_vl": lambda: qwen(tf.Qwen3VLConfig, text(32, 8, **mrope([4, 2, 2])), DEEPSTACK, tied=True),
     "qwen3_5": lambda: qwen(tf.Qwen3_5Config, text(8, 2, linear_num_value_heads=16, **HYBRID), tied=True),
     "qwen2_5_vl": lambda: qwen(

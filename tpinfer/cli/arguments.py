@@ -11,13 +11,13 @@ from typing import Any
 
 from tpinfer.cli.words import quote
 from tpinfer.errors import InputError
-from tpinfer.log import plural
 from tpinfer.options import (
     ConcurrencyOptions,
     EngineOptions,
     MediaOptions,
     ModelOptions,
     Options,
+    ParallelOptions,
     RequestOptions,
     Sampling,
     ServerOptions,
@@ -121,31 +121,13 @@ class RankOptions(Options):
     """Ranks"""
 
     gpus: int | None = option(parsers.count, "N", "ranks to start on this node, or for plan to plan (all GPUs)")
-    tensor_parallel_size: int | None = option(parsers.count, "N", "or -tp: the same, over all nodes", alias="-tp")
-    pipeline_parallel_size: int = option(parsers.count, "1", "only 1 is supported", 1, alias="-pp")
-    data_parallel_size: int = option(parsers.count, "1", "only 1 is supported", 1, alias="-dp")
-    decode_context_parallel_size: int = option(parsers.count, "1", "only 1 is supported", 1, alias="-dcp")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("pipeline_parallel_size", "data_parallel_size", "decode_context_parallel_size"):
-            if getattr(self, name) > 1:
-                raise InputError(
-                    f"{flag(name)} {getattr(self, name)} is not supported: tpinfer has tensor parallelism alone. "
-                    "Give --tensor-parallel-size all the GPUs, which may be any number."
-                )
 
-    def on_each_node(self, nodes: int) -> int | None:
-        """The ranks that are asked for."""
-        if self.tensor_parallel_size is None:
-            return self.gpus
-        ranks = self.gpus or max(1, self.tensor_parallel_size // nodes)
-        if ranks * nodes != self.tensor_parallel_size:
-            raise InputError(
-                f"--tensor-parallel-size is {self.tensor_parallel_size}, "
-                f"and {plural(ranks, 'rank')} on each of {plural(nodes, 'node')} would be {ranks * nodes}."
-            )
-        return ranks
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions(Options):
+    """Plan"""
+
+    nodes: int | None = option(parsers.count, "N", "plan for so many nodes, each with --gpus")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,21 +149,22 @@ class Command:
         return {field.name: field for group in self.groups for field in dataclasses.fields(group)}
 
 
-_RUNNING = (EngineOptions, RankOptions, GeneralOptions, VllmOptions)
+_RUNNING = (EngineOptions, RankOptions, ParallelOptions, GeneralOptions, VllmOptions)
 _SHARED = (ModelOptions, MediaOptions, Sampling, StructuredOutput, TemplateOptions, *_RUNNING)
+_OF_MANY = (BatchOptions, ColumnOptions, ConcurrencyOptions)
 COMMANDS = {
     "run": Command("[MEDIA ...]", "answer one question", (PromptOptions, ConversationOptions, *_SHARED)),
     "chat": Command("chat [MEDIA ...]", "hold a conversation", (PromptOptions, ChatOptions, *_SHARED)),
     "plan": Command(
         "plan [MEDIA ...]",
         "say whether it would fit, without weights",
-        (PromptOptions, ConversationOptions, BatchOptions, ColumnOptions, ConcurrencyOptions, ServerOptions, *_SHARED),
+        (PlanOptions, PromptOptions, ConversationOptions, *_OF_MANY, ServerOptions, *_SHARED),
         has_ranks=False,
     ),
     "batch": Command(
         "batch INPUT --output F",
         "answer a table or a folder, resumably",
-        (BatchOptions, ColumnOptions, ConcurrencyOptions, PromptOptions, *_SHARED),
+        (*_OF_MANY, PromptOptions, *_SHARED),
     ),
     "status": Command(
         "status OUTPUT",

@@ -14,14 +14,14 @@ from tpinfer.batch.resuming import REDO_CUT_OFF
 from tpinfer.batch.shards import which_shard
 from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, BatchOptions, GeneralOptions
-from tpinfer.cli.start import join_ranks
+from tpinfer.cli.start import join_ranks, set_up_job
 from tpinfer.engine.client import Client
 from tpinfer.engine.generation import StepOutput
 from tpinfer.engine.results import Detokenizer
-from tpinfer.engine.setup import Setup, set_up
+from tpinfer.engine.setup import Setup
 from tpinfer.errors import EXIT_ROWS_FAILED, InputError, Stopped
 from tpinfer.families.visuals import Library
-from tpinfer.options import ConcurrencyOptions, EngineOptions, ModelOptions
+from tpinfer.options import ConcurrencyOptions
 
 #: With a slower disk than this allows for, the engine waits.
 MOST_UNWRITTEN = 64
@@ -35,7 +35,7 @@ def main(arguments: Arguments, out: TextIO) -> int:
         if job:
             stack.callback(job.results.close)
         max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs
-        setup = set_up(ModelOptions.pick(values), EngineOptions.pick(values), max_num_seqs)
+        setup = set_up_job(arguments, max_num_seqs)
         count = world.on_first(lambda: job.resume(_model_of(setup), redo) if job else 0)
         if count:
             setup.prepare_for_engine()
@@ -80,7 +80,8 @@ def _open_job(arguments: Arguments) -> Job:
 def _model_of(setup: Setup) -> dict[str, Any]:
     files = setup.blueprint.files
     tokenizer = {"tokenizer": setup.model_options.tokenizer} if files.tokenizer_folder else {}
-    return {"model": files.name, "weights": files.identity(), "dtype": setup.blueprint.dtype_name, **tokenizer}
+    cache = {"kv_cache_dtype": "fp8"} if setup.options.kv_cache_dtype == "fp8" else {}
+    return {"model": files.name, "weights": files.identity(), "dtype": setup.blueprint.dtype_name, **tokenizer, **cache}
 
 
 def _answer(job: Job, detokenizer: Detokenizer, outputs: Iterable[StepOutput], count: int) -> None:

@@ -14,16 +14,16 @@ from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, ChatOptions, GeneralOptions, PromptOptions
 from tpinfer.cli.printer import Printer, speed_text
 from tpinfer.cli.prompts import prompt_text
-from tpinfer.cli.start import join_ranks
+from tpinfer.cli.start import join_ranks, remark_on_idle_replicas, set_up_job
 from tpinfer.distributed import watchdog
 from tpinfer.engine.client import Client
 from tpinfer.engine.requests import Request, RequestBuilder
 from tpinfer.engine.results import Delta
-from tpinfer.engine.setup import Setup, set_up
+from tpinfer.engine.setup import Setup
 from tpinfer.errors import EXIT_ROWS_FAILED, Stopped, TpinferError, reading
 from tpinfer.families.messages import Turn, media_parts, with_system
 from tpinfer.families.visuals import Library
-from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
+from tpinfer.options import ModelOptions, RequestOptions
 
 
 class _Host:
@@ -102,10 +102,11 @@ class _Host:
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
-    values, world = arguments.values, join_ranks(arguments)
+    world = join_ranks(arguments)
     host = world.together(lambda: _Host(arguments, out) if world.rank == 0 else None)
     max_num_seqs = world.broadcast_object(host.max_num_seqs if host else 0)
-    setup = set_up(ModelOptions.pick(values), EngineOptions.pick(values), max_num_seqs)
+    setup = set_up_job(arguments, max_num_seqs)
+    remark_on_idle_replicas(setup)
     setup.prepare_for_engine()
     world.together(lambda: host.require_fit(setup) if host else None)
     with closing(Client(setup)) as client:

@@ -11,7 +11,7 @@ from tpinfer.cli import main as rank_main
 from tpinfer.cli.arguments import COMMANDS, Arguments, GeneralOptions, RankOptions, read_command_line
 from tpinfer.cli.signals import LAUNCHER_PID, SIGNALS
 from tpinfer.errors import InputError, TpinferError, first_line
-from tpinfer.options import ModelOptions, ServerOptions
+from tpinfer.options import ModelOptions, ParallelOptions, ServerOptions
 from tpinfer.place import current_place, in_pod, meeting_point, tasks_per_node, under_srun
 
 
@@ -66,7 +66,10 @@ def _launch(argv: list[str], arguments: Arguments) -> int:
 
     options, is_server = ModelOptions.pick(arguments.values), arguments.command == "serve"
     gpus, (nodes, node) = machine.gpu_count(options.device), _nodes()
-    ranks = RankOptions.pick(arguments.values).on_each_node(nodes) or gpus or 1
+    parallel = ParallelOptions.pick(arguments.values)
+    ranks = RankOptions.pick(arguments.values).gpus or parallel.ranks_on_each_node(nodes, gpus)
+    if parallel.given:  # otherwise the nodes may differ in size
+        parallel.layout(ranks * nodes)
     seconds = options.timeout or JOIN_SECONDS
     machine.check_enough_gpus(ranks, gpus)
     for name in ("RANK", "WORLD_SIZE"):  # a pod's, which its ranks must not take for their own

@@ -1,10 +1,12 @@
 """Whether a job would fit, from the config and the files' headers."""
 
+import math
 import mimetypes
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,7 +16,7 @@ from tpinfer.batch.job import KEPT_MEDIA
 from tpinfer.batch.shards import which_shard
 from tpinfer.batch.survey import survey
 from tpinfer.cli import inputs
-from tpinfer.cli.arguments import Arguments, BatchOptions, ColumnOptions, GeneralOptions, RankOptions
+from tpinfer.cli.arguments import Arguments, BatchOptions, ColumnOptions, GeneralOptions, PlanOptions, RankOptions
 from tpinfer.cli.verdict import Verdict
 from tpinfer.distributed import machine
 from tpinfer.errors import InputError
@@ -24,12 +26,20 @@ from tpinfer.families.visuals import Library, describe
 from tpinfer.log import GIB
 from tpinfer.model import hub
 from tpinfer.model.prepare import check_runnable
-from tpinfer.options import ConcurrencyOptions, EngineOptions, ModelOptions, RequestOptions, ServerOptions
+from tpinfer.options import (
+    ConcurrencyOptions,
+    EngineOptions,
+    ModelOptions,
+    ParallelOptions,
+    RequestOptions,
+    ServerOptions,
+)
 from tpinfer.place import current_place
 from tpinfer.planner.advice import advise
 from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
 from tpinfer.planner.job import context_limit
+from tpinfer.planner.placement import require_possible
 from tpinfer.planner.prompting import Remarks, with_conversation
 from tpinfer.planner.serving import largest_request
 from tpinfer.planner.target import Target, capped, card_limit, card_target, host_limit, host_target
@@ -93,11 +103,12 @@ def _of_batch(arguments: Arguments, library: Library) -> Verdict:
 
 def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs: int) -> Case:
     model_options, options = ModelOptions.pick(values), EngineOptions.pick(values)
-    target = _target(model_options, options, _ranks(RankOptions.pick(values)))
+    target = _target(values)
     name = choose_model(model_options, target)
     files = hub.fetch_settings(name, model_options.revision, model_options.trust_remote_code, model_options.tokenizer)
     family = open_family(files, model_options)
     check_runnable(family.blueprint)
+    require_possible(family.blueprint, target.layout)
     family.blueprint.untie_if_different()
     if not target.cuda:
         is_loaded = family.prompter.has_tokenizer and family.prompter.processor
@@ -106,24 +117,47 @@ def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs
     return Case(family, target, options, request, 0, (), max_num_seqs)
 
 
-def _ranks(asked: RankOptions) -> int | None:
-    if asked.gpus and asked.tensor_parallel_size and asked.tensor_parallel_size % asked.gpus:
-        raise InputError(f"--tensor-parallel-size {asked.tensor_parallel_size} is no multiple of --gpus {asked.gpus}.")
-    return asked.tensor_parallel_size or asked.gpus
+def _target(values: Mapping[str, Any]) -> Target:
+    device, options = ModelOptions.pick(values).device, EngineOptions.pick(values)
+    here = machine.gpu_count("cpu" if device == "cpu" else "auto")
+    per_node, nodes = _ranks_and_nodes(values, here)
+    layout = ParallelOptions.pick(values).layout(per_node * nodes)
 
+    def each_rank(limit: Callable[[int, EngineOptions], int], options: EngineOptions) -> tuple[int, ...]:
+        return tuple(limit(rank % per_node, options.of_rank(rank, layout.size)) for rank in range(layout.size))
 
-def _target(model_options: ModelOptions, options: EngineOptions, ranks: int | None) -> Target:
-    here = machine.gpu_count("cpu" if model_options.device == "cpu" else "auto")
-    ranks = ranks or (current_place().size if current_place().size > 1 else here or 1)
-    if options.gpu_memory and model_options.device != "cpu":
-        size = int(options.gpu_memory * GIB)
-        return card_target(lambda own: (capped(size, size, own),) * ranks, options)
-    if here:
-        cards = card_target(lambda own: [card_limit(index, own) for index in range(min(here, ranks))], options)
-        return cards if ranks <= here else cards.with_ranks(ranks)
-    if model_options.device == "cuda":
+    def card_here(index: int, own: EngineOptions) -> int:
+        """Cards that this machine lacks are taken to be like its smallest."""
+        return min(card_limit(card, own) for card in ([index] if per_node <= here else range(here)))
+
+    if options.gpu_memory and device != "cpu":
+        target = card_target(partial(each_rank, _card_as_given), options)
+    elif here:
+        target = card_target(partial(each_rank, card_here), options)
+    elif device == "cuda":
         raise InputError("This machine has no GPU to measure. Give the cards' size with --gpu-memory GIB.")
-    return host_target((host_limit(ranks, 1, options),) * ranks, 0, options)
+    else:
+        target = host_target(each_rank(lambda _, own: host_limit(per_node, 1, own), options), 0, options)
+    return replace(target.with_layout(layout), nodes=nodes)
+
+
+def _card_as_given(_: int, own: EngineOptions) -> int:
+    [size] = (int(gibibytes * GIB) for gibibytes in own.gpu_memory or ())
+    return capped(size, size, own)
+
+
+def _ranks_and_nodes(values: Mapping[str, Any], gpus_here: int) -> tuple[int, int]:
+    """The ranks on each node, and the nodes."""
+    per_node, nodes = RankOptions.pick(values).gpus, PlanOptions.pick(values).nodes
+    parallel, num_sizes = ParallelOptions.pick(values), len(EngineOptions.pick(values).gpu_memory or ())
+    if not per_node and num_sizes > 1:
+        per_node = num_sizes
+    if per_node:
+        return per_node, nodes or math.ceil(parallel.fewest_ranks / per_node)
+    place = current_place()
+    if place.size > 1 and not nodes and not parallel.tensor_parallel_size:
+        return (place.size, 1) if place.size % place.local_size else (place.local_size, place.size // place.local_size)
+    return parallel.ranks_on_each_node(nodes or 1, gpus_here), nodes or 1
 
 
 def _with_usual_context(case: Case) -> Case:

@@ -9,15 +9,14 @@ from tpinfer import log
 from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, GeneralOptions
 from tpinfer.cli.printer import Printer, speed_text
-from tpinfer.cli.start import join_ranks
+from tpinfer.cli.start import join_ranks, remark_on_idle_replicas, set_up_job
 from tpinfer.engine.client import Client
 from tpinfer.engine.requests import Request, RequestBuilder, require_visible
 from tpinfer.engine.results import Result
-from tpinfer.engine.setup import set_up
 from tpinfer.errors import Stopped
 from tpinfer.families.messages import media_parts
 from tpinfer.families.visuals import Library
-from tpinfer.options import EngineOptions, ModelOptions
+from tpinfer.options import ModelOptions
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
@@ -39,7 +38,8 @@ def main(arguments: Arguments, out: TextIO) -> int:
 
     question = world.together(lambda: None if world.rank else read_input())
     max_num_seqs = world.broadcast_object(question.max_num_seqs if question else 0)
-    setup = set_up(model_options, EngineOptions.pick(values), max_num_seqs)
+    setup = set_up_job(arguments, max_num_seqs)
+    remark_on_idle_replicas(setup)
     setup.prepare_for_engine()
     request = world.on_first(make_request)
     world.together(lambda: require_visible(request))
@@ -62,6 +62,6 @@ def main(arguments: Arguments, out: TextIO) -> int:
 
 def _summarise(result: Result) -> None:
     log.note(f"Load {result.seconds['load']:.1f} s. {speed_text(result)}")
-    for rank, memory in enumerate(result.ranks):
+    for memory in result.ranks:
         weights, peak = log.size_text(memory["weight_bytes"]), log.size_text(memory["peak_bytes"])
-        log.note(f"Rank {rank}: weights {weights}, peak {peak}")
+        log.note(f"Rank {memory['rank']}: weights {weights}, peak {peak}")

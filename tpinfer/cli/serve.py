@@ -21,7 +21,14 @@ from tpinfer.engine.client import Client
 from tpinfer.engine.requests import RequestBuilder
 from tpinfer.engine.setup import Setup, set_up
 from tpinfer.errors import Stopped, TpinferError
-from tpinfer.options import ConcurrencyOptions, EngineOptions, ModelOptions, RequestOptions, ServerOptions
+from tpinfer.options import (
+    ConcurrencyOptions,
+    EngineOptions,
+    ModelOptions,
+    ParallelOptions,
+    RequestOptions,
+    ServerOptions,
+)
 from tpinfer.planner.case import Case
 from tpinfer.planner.serving import LargestRequest, admit, require_server_fit
 from tpinfer.server import limits
@@ -42,7 +49,8 @@ def main(arguments: Arguments, out: TextIO) -> int:
     engine_options = EngineOptions.pick(values)
     counts = {**limits.MEDIA_COUNTS, **(engine_options.limit_mm_per_prompt or {})}
     engine_options = replace(engine_options, limit_mm_per_prompt=counts)
-    setup = set_up(ModelOptions.pick(values), engine_options, ConcurrencyOptions.pick(values).max_num_seqs)
+    max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs
+    setup = set_up(ModelOptions.pick(values), engine_options, ParallelOptions.pick(values), max_num_seqs)
     setup.prepare_for_engine()
     verdict = world.on_first(lambda: _plan(setup, defaults).summary())
     log.note(f"It fits. {verdict}")
@@ -96,9 +104,7 @@ def _step_until_stopped(client: Client, http: "HttpThread | None") -> Stopped:
     collected_at = time.monotonic()
     try:
         while True:
-            outputs = client.step()
-            if http and outputs:
-                http.deliver(outputs)
+            client.step(http.deliver if http else None)
             if time.monotonic() > collected_at + COLLECTION_SECONDS:
                 gc.collect()
                 collected_at = time.monotonic()

@@ -3,11 +3,14 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 from tpinfer.batch.survey import Survey
 from tpinfer.errors import EXIT_ROWS_FAILED, DoesNotFit
+from tpinfer.layout import Layout
 from tpinfer.log import GIB, plural
 from tpinfer.planner.case import Case
+from tpinfer.planner.comparison import Candidate, candidates, for_latency, for_throughput
 from tpinfer.planner.memory import RankPlan
 
 BAR = 20
@@ -26,6 +29,8 @@ HEADER = [
     "",
 ]
 LEGEND = "GiB. Columns with ~ are estimates; the others are exact. Heads are query/KV, and experts are count x width."
+LAYOUT_HEADER = ["layouts that fit", "~peak", "longest context", "collectives", "KiB sent", "between nodes"]
+LAYOUT_LEGEND = "The peak is the fullest rank's, in GiB. Collectives and KiB are for each token of an answer."
 LISTED_PROBLEMS = 20
 
 
@@ -33,6 +38,7 @@ class Verdict:
     def __init__(self, case: Case, advice: list[str], batch: Survey | None = None) -> None:
         self.case, self.plan, self.advice, self.batch = case, case.plan(), advice, batch
         self.fits = self.plan.fits and not (batch and batch.num_too_large)
+        self.layouts = candidates(case) if case.target.ranks > 1 else []
 
     @property
     def exit_code(self) -> int:
@@ -51,6 +57,9 @@ class Verdict:
             "media": [visual.summary() for visual in self.case.visuals],
             "advice": self.advice,
             "ranks": [asdict(rank) | {"peak_bytes": rank.peak_bytes} for rank in plan.ranks],
+            "layout": _layout_fields(plan.target.layout),
+            "layouts": [_candidate_fields(candidate) for candidate in self.layouts],
+            "recommended": {aim: _layout_fields(layout) for aim, layout in self._recommended().items()},
         }
         if batch:
             fields |= {
@@ -65,22 +74,75 @@ class Verdict:
 
     def as_table(self) -> str:
         plan, family = self.plan, self.case.family
+        layout = plan.target.layout
         rows = [HEADER, *(_rank_row(number, rank) for number, rank in enumerate(plan.ranks))]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        where = plural(plan.target.ranks, "GPU" if plan.target.cuda else "CPU rank")
+        if layout.size > layout.tp:
+            places = [["replica", "layers"], *([str(rank.replica), _layers_text(rank)] for rank in plan.ranks)]
+            rows = [[row[0], *place, *row[1:]] for row, place in zip(rows, places)]
+        where = layout.described("GPU" if plan.target.cuda else "CPU rank")
+        where += f", over {plan.target.nodes} nodes" if plan.target.nodes > 1 else ""
         prompt = f"a prompt of {plan.job.prompt_tokens:,} tokens in " if plan.job.prompt_tokens else ""
         context = f"a context of {plan.job.num_slots:,} tokens"
         lines = [
             f"{family.name} in {family.blueprint.dtype_name} on {where}, with {prompt}{context}",
             "",
-            *("  ".join(cell.rjust(width) for cell, width in zip(row, widths)).rstrip() for row in rows),
+            *_aligned(rows),
             "",
             LEGEND,
             *(_batch_lines(self.batch) if self.batch else []),
             *(["It fits."] if self.fits else []),
             *self.advice,
+            *(self._layout_lines() if self.layouts else []),
         ]
         return "\n".join(lines)
+
+    def _recommended(self) -> dict[str, Layout]:
+        return (
+            {"latency": for_latency(self.layouts), "throughput": for_throughput(self.layouts)} if self.layouts else {}
+        )
+
+    def _layout_lines(self) -> list[str]:
+        rows = [LAYOUT_HEADER, *map(_candidate_row, self.layouts)]
+        if self.plan.target.nodes == 1:
+            rows = [row[:-1] for row in rows]
+        best = ", ".join(f"for {aim}, {layout.flags}" for aim, layout in self._recommended().items())
+        return ["", *_aligned(rows), "", LAYOUT_LEGEND, f"By arithmetic, with nothing timed: {best}."]
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def _layout_fields(layout: Layout) -> dict[str, Any]:
+    return {
+        "tensor_parallel_size": layout.tp,
+        "pipeline_parallel_size": layout.pp,
+        "data_parallel_size": layout.dp,
+        "decode_context_parallel_size": layout.dcp,
+        "flags": layout.flags,
+    }
+
+
+def _candidate_fields(candidate: Candidate) -> dict[str, Any]:
+    return _layout_fields(candidate.layout) | {
+        "peak_bytes": candidate.peak_bytes,
+        "longest_context": candidate.longest_context,
+        "collectives_per_token": candidate.traffic.collectives,
+        "sent_bytes_per_token": candidate.traffic.sent_bytes,
+        "between_nodes_bytes_per_token": candidate.traffic.between_nodes_bytes,
+    }
+
+
+def _candidate_row(candidate: Candidate) -> list[str]:
+    traffic = candidate.traffic
+    sizes = [f"{size / 1024:,.0f}" for size in (traffic.sent_bytes, traffic.between_nodes_bytes)]
+    peak = f"{candidate.peak_bytes / GIB:.2f}"
+    return [candidate.layout.flags, peak, f"{candidate.longest_context:,}", str(traffic.collectives), *sizes]
+
+
+def _layers_text(rank: RankPlan) -> str:
+    return f"{rank.first_layer}-{rank.first_layer + rank.layers - 1}"
 
 
 def _rank_row(number: int, rank: RankPlan) -> list[str]:

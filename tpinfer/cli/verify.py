@@ -10,16 +10,15 @@ from transformers.utils.logging import disable_progress_bar
 
 from tpinfer import log
 from tpinfer.cli.arguments import Arguments, GeneralOptions, VerifyOptions
-from tpinfer.cli.start import join_ranks
+from tpinfer.cli.start import join_ranks, set_up_job
 from tpinfer.distributed import watchdog
 from tpinfer.distributed.world import World
 from tpinfer.engine.requests import RequestBuilder
-from tpinfer.engine.setup import set_up
 from tpinfer.errors import EXIT_DISAGREES
 from tpinfer.families.base import Family
 from tpinfer.families.messages import single_turn
 from tpinfer.families.visuals import Library
-from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, RequestOptions
+from tpinfer.options import MediaOptions, ModelOptions, RequestOptions
 from tpinfer.place import current_place
 from tpinfer.planner.prompting import HINT, Remarks
 from tpinfer.verify import machine_checks
@@ -103,8 +102,8 @@ def _check_links(world: World, report: _Report) -> list[Stage]:
 def _check_model(arguments: Arguments, stages: list[Stage], report: _Report) -> bool:
     values = arguments.values
     disable_progress_bar()
-    whole = set_up(ModelOptions.pick(values), EngineOptions.pick(values))
-    layers = VerifyOptions.pick(values).layers or enough_layers(whole.family)
+    whole = set_up_job(arguments)
+    layers = VerifyOptions.pick(values).layers or max(enough_layers(whole.family), whole.layout.pp)
     short = whole.first_layers(layers, whole.model_options)
     layers = short.blueprint.layers
     report.fields |= {"model": whole.family.name, "dtype": short.blueprint.dtype_name, "layers": layers}

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from tpinfer import log
 from tpinfer.distributed import machine, nccl, shared_memory
 from tpinfer.distributed.device_queue import DeviceQueue
+from tpinfer.distributed.group import Group
 from tpinfer.distributed.watchdog import JOIN_SECONDS, STALL_SECONDS, Peer, Watchdog, deadline
 from tpinfer.distributed.world import World
 from tpinfer.errors import InputError, TpinferError
@@ -75,22 +76,53 @@ def _connect(world: World, options: ModelOptions) -> None:
     cpus = os.sched_getaffinity(0)
     process_space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
     peers, all_cpus = zip(*world.all_gather_object((Peer(world.host, os.getpid(), process_space), cpus)))
-    neighbours = [own for peer, own in zip(peers, all_cpus) if peer.host == world.host]
-    world.ranks_on_host = len(neighbours)
+    cpus_on_host = [own for peer, own in zip(peers, all_cpus) if peer.host == world.host]
+    world.hosts = [peer.host for peer in peers]
     if not machine.thread_count_is_users():
-        torch.set_num_threads(machine.core_share(cpus, neighbours))
+        torch.set_num_threads(machine.core_share(cpus, cpus_on_host))
     world.queue = DeviceQueue(world.device) if world.links.cuda else None
     world.watchdog = Watchdog(store, world.rank, peers, options.timeout or STALL_SECONDS, world.links, world.queue)
-    if not world.links.cuda and world.ranks_on_host == world.size and options.kernels == "auto":
-        _share_memory(world)
+    _share_memory(world, options)
 
 
-def _share_memory(world: World) -> None:
-    if not all(world.all_gather_object(world.together(native.builds))):
+def group_of(world: World, size: int, options: ModelOptions) -> Group:
+    """This rank's group, when the world is cut into groups of `size`. Every rank asks for the same sizes in turn."""
+    if size not in world.groups:
+        runs = [range(first, first + size) for first in range(0, world.size, size)]
+        group = world.groups[size] = Group(world, runs[world.rank // size])
+        if size > 1:
+            with machine.timer_slack(POLLING_SLACK_SECONDS):
+                group.control_group = _own_group(world, runs, "gloo")
+            on_device = _own_group(world, runs, "nccl") if world.links.cuda else group.control_group
+            group.communicator.process_group = on_device
+            _try_link(group)
+            _share_memory(group, options)
+    return world.groups[size]
+
+
+def _own_group(world: World, runs: list[range], backend: str) -> Any:
+    """torch wants every rank to take part in making each of them."""
+    groups = [world.wait(dist.new_group, list(run), timeout=NEVER, backend=backend) for run in runs]
+    return groups[world.rank // len(runs[0])]
+
+
+def _try_link(group: Group) -> None:
+    for size in TRIAL_BYTES if group.world.links.cuda else TRIAL_BYTES[:1]:
+        group.communicator.all_reduce(torch.ones(size // 4, device=group.device))[-1].item()
+
+
+def _share_memory(group: Group, options: ModelOptions) -> None:
+    """For CPU ranks that are all on one host."""
+    hosts = {group.world.hosts[rank] for rank in group.ranks}
+    if group.world.links.cuda or len(hosts) > 1 or options.kernels != "auto":
+        return
+    with group.patiently():
+        builds = native.builds()
+    if not all(group.all_gather_object(builds)):
         return  # the note about slower kernels gives the cause
-    world.tp.shared_memory, cause = shared_memory.connect(world.rank, world.size, world.all_gather_object)
+    group.communicator.shared_memory, cause = shared_memory.connect(group.rank, group.size, group.all_gather_object)
     if cause:
-        log.note(f"The ranks exchange sums over sockets, which is slower than shared memory: {cause}.")
+        log.note_once(f"The ranks exchange sums over sockets, which is slower than shared memory: {cause}.")
 
 
 def _meet(world: World, seconds: float) -> Any:
@@ -115,8 +147,7 @@ def _meet(world: World, seconds: float) -> Any:
             with machine.timer_slack(POLLING_SLACK_SECONDS):
                 _start_groups(world, dist.PrefixStore(f"{prefix}/torch", base))
             _check_devices(world)
-            for size in TRIAL_BYTES if world.links.cuda else TRIAL_BYTES[:1]:
-                world.tp.all_reduce(torch.ones(size // 4, device=world.device))[-1].item()
+            _try_link(world)
         except RuntimeError as error:
             cause = world.links.diagnosis(nccl.last_warning(), error)
             raise TpinferError(f"The ranks could not meet at {where}: {cause}") from None

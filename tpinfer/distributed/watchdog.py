@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -32,13 +32,21 @@ class Peer(NamedTuple):
 
 class Beat(NamedTuple):
     tick: int = 0
-    collectives: int = 0
+    #: How many calls it has made in each group of ranks.
+    calls: Mapping[str, int] = {}
+    #: The group of its latest call, and that group's ranks as a start and a stop.
+    group: str = ""
+    awaited: tuple[int, int] = (0, 0)
     waiting: bool = False
     patient: bool = False
     done: bool = False
-    #: Whether it is the GPU that waits. The host may then have run ahead, so `collectives` says nothing.
+    #: Whether it is the GPU that waits. The host may then have run ahead, so `calls` says nothing.
     device_waiting: bool = False
     nccl_warning: str = ""
+
+    def is_behind(self, other: "Beat") -> bool:
+        """In the group of the other's latest call."""
+        return self.calls.get(other.group, 0) < other.calls.get(other.group, 0)
 
 
 class Watchdog:
@@ -49,7 +57,11 @@ class Watchdog:
     ) -> None:
         self.store, self.rank, self.peers, self.timeout = store, rank, peers, timeout
         self.links, self.queue = links, queue
-        self.collectives, self.waiting, self.patient = 0, False, 0
+        self.calls: dict[str, int] = {}
+        self.group, self.awaited = "", range(0)
+        self.waiting, self.patient = False, 0
+        #: Whether it is in a step that no other rank waits for in a collective, and so has to watch itself.
+        self.is_unwatched = False
         self.beats, self.polls = [Beat()] * len(peers), 0
         #: For each rank, the seconds since its last beat.
         self.silent = [0.0] * len(peers)
@@ -62,6 +74,18 @@ class Watchdog:
 
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self.peers[rank].host}"
+
+    def begin_wait(self, group: str, ranks: range) -> None:
+        self.calls[group] = self.calls.get(group, 0) + 1
+        self.group, self.awaited, self.waiting = group, ranks, True
+
+    @contextmanager
+    def watching_itself(self) -> Iterator[None]:
+        self.is_unwatched = True
+        try:
+            yield
+        finally:
+            self.is_unwatched = False
 
     def doubtful_ranks(self) -> list[int]:
         """Those that give no sign of life, long before that ends the job."""
@@ -109,7 +133,9 @@ class Watchdog:
         device_waiting = self.queue is not None and self.queue.waiting
         return Beat(
             tick=self.polls + 1,
-            collectives=self.collectives,
+            calls=dict(self.calls),
+            group=self.group,
+            awaited=(self.awaited.start, self.awaited.stop),
             waiting=self.waiting or device_waiting,
             patient=self.patient > 0 and not device_waiting,  # slow work is no excuse while it sits behind a collective
             done=done,
@@ -153,8 +179,9 @@ class Watchdog:
             beats, own = self.beats, self._beat()
             silent = [0 if new != old or new.done else quiet + TICK for new, old, quiet in zip(beats, seen, silent)]
             self.silent = silent
-            blocked = own.waiting and self._progress() == progress
-            excused = any(beat.patient for beat in beats)
+            blocked = (own.waiting or self.is_unwatched) and self._progress() == progress
+            involved = self._involved(own, beats)
+            excused = any(beat.patient for beat in involved.values())
             blocked_for = blocked_for + TICK if blocked else 0
             stalled_for = stalled_for + TICK if blocked and not excused else 0
             seen, progress = beats, self._progress()
@@ -166,25 +193,46 @@ class Watchdog:
             for rank, beat in enumerate(beats):
                 if silent[rank] >= limit and silent[self.rank] < 4 * TICK:
                     self._blame(rank, f"has been silent for {limit:g} s. It is frozen, or its host cannot be reached")
-                if beat.done and beat.collectives < own.collectives and blocked_for >= 2 * TICK:
+                is_awaited = own.waiting and rank in range(*own.awaited)
+                if is_awaited and beat.done and beat.is_behind(own) and blocked_for >= 2 * TICK:
                     self._blame(rank, "has exited while the others wait for it. Every rank must make the same calls")
             # Silence, the surer sign, gets its turn first. A suspicious rank has an error of its own to report.
             if stalled_for >= limit + 4 * TICK and not self.suspicious:
-                self._end_stall(own, beats, limit)
+                self._end_stall(own, involved, limit)
         if not self.left.wait(self.timeout):
             message = f"NCCL did not shut down in {self.timeout:g} s for {self.name(self.rank)}. {self._diagnosis()}"
             log.say(f"error: {message}")
             exit_now(1, message)
 
     def _progress(self) -> tuple[int, int]:
-        return self.collectives, self.queue.finished if self.queue else 0
+        return sum(list(self.calls.values())), self.queue.finished if self.queue else 0
 
-    def _end_stall(self, own: Beat, beats: Sequence[Beat], limit: float) -> NoReturn:
-        for rank, beat in enumerate(beats):
-            behind = beat.collectives < own.collectives and not beat.device_waiting
-            if behind or not beat.waiting:
-                self._blame(rank, f"has kept the others waiting for {limit:g} s. If it is only slow, raise --timeout")
-        self.end_job(f"Every rank has waited in one collective for {limit:g} s. {self._diagnosis()}")
+    def _involved(self, own: Beat, beats: Sequence[Beat]) -> dict[int, Beat]:
+        """This rank, those that it waits for, those that they wait for, and so on."""
+        involved, unvisited = {self.rank: own}, [own]
+        while unvisited:
+            beat = unvisited.pop()
+            for rank in range(*beat.awaited) if beat.waiting else ():
+                if rank not in involved:
+                    involved[rank] = beats[rank]
+                    unvisited.append(beats[rank])
+        return dict(sorted(involved.items()))
+
+    def _end_stall(self, own: Beat, involved: Mapping[int, Beat], limit: float) -> NoReturn:
+        busy = [rank for rank, beat in involved.items() if not beat.waiting]
+        # A rank that waits elsewhere, in a call that the others did not make.
+        astray = [
+            rank
+            for rank, beat in involved.items()
+            if own.group in beat.calls and beat.is_behind(own) and not beat.device_waiting
+        ]
+        # One that waits for its own GPU alone.
+        alone = [rank for rank, beat in involved.items() if range(*beat.awaited) == range(rank, rank + 1)]
+        for rank in (*busy, *astray, *alone):
+            self._blame(rank, f"has kept the others waiting for {limit:g} s. If it is only slow, raise --timeout")
+        stuck = next((beat for beat in involved.values() if beat.device_waiting), own)
+        who = "Every rank has" if len(range(*stuck.awaited)) == len(self.peers) else f"Ranks {stuck.group} have"
+        self.end_job(f"{who} waited in one collective for {limit:g} s. {self._diagnosis()}")
 
     def _blame(self, rank: int, what: str) -> NoReturn:
         self.end_job(f"The job stalled: {self.name(rank)} {what}.", culprit=rank)

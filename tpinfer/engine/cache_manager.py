@@ -30,7 +30,7 @@ class CacheManager:
     """The pool grows when running sequences need it to, and never merely to keep old prefixes."""
 
     def __init__(self, page_size: int, max_num_seqs: int, checkpoint_rows: range) -> None:
-        self.page_size = page_size
+        self.page_size, self.checkpoint_rows = page_size, checkpoint_rows
         self.pool, self.checkpoints = PagePool(), StateCheckpoints(checkpoint_rows)
         self.free_rows = list(reversed(range(max_num_seqs)))
         self.page_copies: list[PageCopy] = []
@@ -68,6 +68,13 @@ class CacheManager:
             and checkpoint.prefix_hash == sequence.prefix_hash(checkpoint.num_tokens)
         ]
         return max(usable) if usable else (0, None)
+
+    def forget_all(self) -> None:
+        """While nothing runs."""
+        num_pages = self.pool.num_pages
+        self.pool.resize(0)
+        self.pool.resize(num_pages)
+        self.checkpoints = StateCheckpoints(self.checkpoint_rows)
 
     def shrink_for(self, sequence: Sequence) -> None:
         """While nothing runs, give up memory that this sequence's activations need."""

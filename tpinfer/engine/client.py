@@ -14,20 +14,19 @@ from accelerate.utils import release_memory
 
 from tpinfer import log
 from tpinfer.distributed import machine
-from tpinfer.engine.core import Core
+from tpinfer.engine.first_stage import FirstStage
 from tpinfer.engine.generation import StepOutput
 from tpinfer.engine.interrupts import Interrupts
 from tpinfer.engine.loading import choose_kernels, load_weights
-from tpinfer.engine.requests import Request, RequestBuilder
+from tpinfer.engine.reports import Report
+from tpinfer.engine.requests import PREPARED_AHEAD, Request, RequestBuilder
 from tpinfer.engine.results import Delta, Detokenizer
+from tpinfer.engine.roles import Role, take_role
 from tpinfer.engine.runner import Runner
 from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import Stopped, TpinferError, explained, reading
 from tpinfer.planner.job import context_limit, max_num_batched_tokens
-
-#: Requests that are prepared beyond those that can run.
-PREPARED_AHEAD = 8
 
 
 @dataclass
@@ -49,12 +48,12 @@ class Client:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.world = setup, setup.world
         model, kernels = load_weights(setup), choose_kernels(setup)
-        runner = Runner(setup.family, model, self.world, kernels, setup.max_num_seqs)
+        runner = Runner(setup, model, kernels)
         step_tokens = max_num_batched_tokens(setup.options, setup.target.cuda)
-        self._core: Core | None = Core(runner, step_tokens, setup.safer_dtypes())
         if setup.target.cuda and setup.max_num_seqs > 1:  # its pool may fill the card, so what is free is measured
             runner.warm_up(min(step_tokens, context_limit(setup.family, setup.options)[0]))
-            setup.limit_to_free_memory(self._core.weight_bytes + runner.cache.bytes)
+            setup.limit_to_free_memory(runner.weight_bytes + runner.cache.bytes)
+        self._role: Role | None = take_role(setup, runner, step_tokens)
         self.requests = RequestBuilder(setup)
         self.detokenizer = Detokenizer(setup.family.prompter, time.perf_counter() - setup.started)
         self.interrupts = Interrupts(self.world)
@@ -63,10 +62,16 @@ class Client:
         self.changed, self.is_stepping = threading.Condition(), False
 
     @property
-    def core(self) -> Core:
-        if self._core is None:
+    def role(self) -> Role:
+        if self._role is None:
             raise TpinferError("This engine has been closed.")
-        return self._core
+        return self._role
+
+    @property
+    def first_stage(self) -> FirstStage:
+        """On rank 0."""
+        assert isinstance(self.role, FirstStage)
+        return self.role
 
     def stream(self, request: Request | None) -> Generator[Delta]:
         """The answer, a token at a time. The last delta has the result."""
@@ -81,7 +86,7 @@ class Client:
     def answer_all(self, count: int, build: Callable[[int], Request]) -> Generator[StepOutput]:
         """Each request's last output, as it ends. On rank 0, a thread calls `build` for each number in turn."""
         call = self._begin(wants_tokens=False)
-        vacancies = threading.Semaphore(self.setup.max_num_seqs + PREPARED_AHEAD)
+        vacancies = threading.Semaphore(self.setup.layout.dp * (self.setup.max_num_seqs + PREPARED_AHEAD))
         if self.world.rank == 0:
             threading.Thread(target=self._prepare, args=(call, count, build, vacancies), daemon=True).start()
         try:
@@ -92,15 +97,21 @@ class Client:
             self._end(call)
             vacancies.release()
 
-    def step(self) -> list[StepOutput]:
-        """For a front end that gives the core its requests itself, and steps it from one thread alone."""
+    def step(self, deliver: Callable[[list[StepOutput]], None] | None) -> None:
+        """For a front end that adds its requests itself, and steps from one thread alone.
+
+        Only rank 0 has a `deliver`, which other threads may call too.
+        """
+        if deliver:
+            self.first_stage.deliver_early = deliver
         try:
-            self.core.step()
-        except Stopped:
-            raise  # its outputs come with the next step's
+            report = self.role.step(lambda _: True, everywhere=False)
         except Exception as error:
-            self._break_off(self.core, error)
-        return self.core.take_outputs()
+            report = self._break_off(self.role, error)
+        if deliver and report.outputs:
+            deliver(list(report.outputs))
+        if report.stop_signal:
+            raise Stopped(report.stop_signal)
 
     def abort_all(self) -> None:
         """End every answer where it is. For any thread of rank 0."""
@@ -111,11 +122,11 @@ class Client:
     def close(self) -> None:
         """Free the weights and the cache."""
         with self.changed:
-            core, self._core = self._core, None
+            role, self._role = self._role, None
             self.changed.wait_for(lambda: not self.is_stepping)
-        if core:
-            core.close()
-        del core
+        if role:
+            role.close()
+        del role
         release_memory()
         machine.return_free_memory()
 
@@ -132,8 +143,8 @@ class Client:
             self._abort(call)
 
     def _abort(self, call: Call) -> None:
-        for index in sorted(call.unfinished) if self._core else ():
-            self.core.abort(RequestId(call.number, index))
+        for index in sorted(call.unfinished) if self._role else ():
+            self.first_stage.abort(RequestId(call.number, index))
 
     def _prepare(self, call: Call, count: int, build: Callable[[int], Request], vacancies: threading.Semaphore) -> None:
         for index in range(count):
@@ -148,13 +159,13 @@ class Client:
 
     def _submit(self, call: Call, index: int, request: Request | TpinferError) -> None:
         with self.changed:
-            if call.is_over or self._core is None:
+            if call.is_over or self._role is None:
                 return
             call.unfinished.add(index)
             if isinstance(request, Request):
-                self._core.add(RequestId(call.number, index), request)
+                self.first_stage.add(RequestId(call.number, index), request)
             else:
-                self._core.reject(RequestId(call.number, index), request)
+                self.first_stage.reject(RequestId(call.number, index), request)
 
     def _outputs(self, call: Call, count: int) -> Generator[StepOutput]:
         """Until `count` requests have ended. What the last step finished is given before its signal is raised."""
@@ -179,38 +190,42 @@ class Client:
             if self.is_stepping:
                 self.changed.wait()
                 return
-            core, self.is_stepping = self.core, True
+            role, self.is_stepping = self.role, True
+        report = Report()
         try:
             if self.setup.target.cuda:
                 torch.cuda.set_device(self.world.device)  # each thread has a current device of its own
-            core.step()
-        except Stopped as stopped:
-            # On one rank the signal is the main thread's, which raises it when this step wakes it.
-            if self.world.size > 1 or threading.current_thread() is threading.main_thread():
-                call.stopped = stopped
+            report = role.step(self._is_wanted, everywhere=True)
         except BaseException as error:
-            self._break_off(core, error)
+            report = self._break_off(role, error)
             raise
         finally:
             with self.changed:
-                self._deliver(core.take_outputs())
+                self._deliver(report)
                 self.is_stepping = False
                 self.changed.notify_all()
+        # On one rank the signal is the main thread's, which raises it when this step wakes it.
+        if report.stop_signal and (self.world.size > 1 or threading.current_thread() is threading.main_thread()):
+            call.stopped = Stopped(report.stop_signal)
 
-    def _deliver(self, outputs: list[StepOutput]) -> None:
-        for output in outputs:
-            if (call := self.calls.get(output.request_id.call)) is None:
-                continue
-            if output.is_last:
-                call.unfinished.discard(output.request_id.number)
-            if output.is_last or call.wants_tokens:
+    def _is_wanted(self, output: StepOutput) -> bool:
+        call = self.calls.get(output.request_id.call)
+        return output.is_last or (call is not None and call.wants_tokens)
+
+    def _deliver(self, report: Report) -> None:
+        for output in report.outputs:
+            if call := self.calls.get(output.request_id.call):
+                if output.is_last:
+                    call.unfinished.discard(output.request_id.number)
                 call.mailbox.append(output)
 
-    def _break_off(self, core: Core, error: BaseException) -> None:
+    def _break_off(self, role: Role, error: BaseException) -> Report:
         """Other ranks are somewhere in the step, and would pair its collectives with this rank's next ones."""
         if watchdog := self.world.watchdog:
             if log.verbose:
                 traceback.print_exception(error)
             cause = explained(error)
             watchdog.end_job(f"The job failed at {watchdog.name(self.world.rank)}: {cause}", cause.exit_code)
-        core.fail_all(error)
+        assert isinstance(role, FirstStage)
+        role.core.fail_all(error)
+        return Report(tuple(filter(self._is_wanted, role.core.take_outputs())))

@@ -1,16 +1,18 @@
-"""The engine's core. It outlives any request, and every rank steps it alike."""
+"""The engine's core. It outlives any request, and every rank of a replica's first stage steps it alike."""
 
 import math
+from collections import deque
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tpinfer.distributed import machine
-from tpinfer.engine.batches import Batch, DecodeBatch, PrefillBatch
+from tpinfer.engine.batches import Batch, PrefillBatch
 from tpinfer.engine.cache_manager import CacheManager
 from tpinfer.engine.generation import Completion, Generation, SampledToken, StepOutput
-from tpinfer.engine.inbox import Abort, Add, Command, Inbox, Reject, Transferred
+from tpinfer.engine.inbox import Abort, Add, Command, Inbox, Reject, Relayed, Transferred
+from tpinfer.engine.pipeline import Pipeline
 from tpinfer.engine.requests import Request
 from tpinfer.engine.runner import Runner
 from tpinfer.engine.sampling.sampler import sample
@@ -18,51 +20,45 @@ from tpinfer.engine.scheduler import Scheduler
 from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.vision import DamagedFrames
 from tpinfer.errors import InputError, Stopped, TpinferError, explained
-from tpinfer.model.load import weight_bytes
+
+
+class _Launched(NamedTuple):
+    batch: Batch
+    #: None while the batch is on the later stages.
+    logits: Tensor | None
 
 
 class Core:
-    """`add`, `reject` and `abort` may be called from any thread, and count on rank 0 alone. One thread steps."""
+    """Commands come through its inbox. One thread steps."""
 
-    def __init__(self, runner: Runner, max_num_batched_tokens: int, safer_dtypes: list[str]) -> None:
-        self.runner, self.world, self.safer_dtypes = runner, runner.world, safer_dtypes
-        self.scheduler = _new_scheduler(runner, max_num_batched_tokens)
-        self.inbox = Inbox(self.world)
+    def __init__(
+        self, runner: Runner, pipeline: Pipeline | None, max_num_batched_tokens: int, safer_dtypes: list[str]
+    ) -> None:
+        self.runner, self.group, self.pipeline, self.safer_dtypes = runner, runner.group, pipeline, safer_dtypes
+        self.scheduler = _new_scheduler(runner, max_num_batched_tokens, pipeline.num_stages if pipeline else 1)
+        self.inbox = Inbox(self.group)
         self.outbox: list[StepOutput] = []
+        self.relayed: list[Any] = []
+        self.launched: deque[_Launched] = deque()
         self.generations: dict[RequestId, Generation] = {}
         #: By unfinished request, a place for each of its samples.
         self.completions: dict[RequestId, list[Completion | None]] = {}
-        self.weight_bytes = weight_bytes(runner.model)
         self.damaged_frames = DamagedFrames()
-
-    def add(self, request_id: RequestId, request: Request) -> None:
-        self.inbox.put(Add(request_id, request))
-
-    def reject(self, request_id: RequestId, error: TpinferError) -> None:
-        """Give every rank the error of a request that could not be made."""
-        self.inbox.put(Reject(request_id, error))
-
-    def abort(self, request_id: RequestId) -> None:
-        self.inbox.put(Abort(request_id))
 
     def step(self) -> None:
         """Adds to the outbox. Raises `Stopped` on every rank if any has had a signal, and can then go on."""
-        for command in self.inbox.take(idle=not self.scheduler.sequences):
+        for command in self.inbox.take(idle=not self.scheduler.sequences and not self.launched):
             self._apply(command)
-        batch = self.scheduler.schedule()
-        if batch is None:
-            return
-        self.runner.update_cache(batch.update)
-        self._prefetch_media()
-        if isinstance(batch, PrefillBatch):
-            batch, logits = self._prefill(batch)
-        else:
-            logits = self._decode(batch)
-        self.scheduler.commit(batch)
-        sampled_tokens, stop_signal = self._sample(batch, logits)
-        self._emit(batch, sampled_tokens)
-        if stop_signal:
-            raise Stopped(stop_signal)
+        if batch := self.scheduler.schedule():
+            self._launch(batch)
+        if self.launched and (batch is None or len(self.launched) == self.scheduler.num_stages):
+            self._complete(*self.launched.popleft())
+        elif self.pipeline and not self.launched:
+            self.pipeline.collect_signals()
+
+    def take_relayed(self) -> list[Any]:
+        messages, self.relayed = self.relayed, []
+        return messages
 
     def take_outputs(self) -> list[StepOutput]:
         outputs, self.outbox = self.outbox, []
@@ -75,16 +71,22 @@ class Core:
         self.outbox += [StepOutput(request_id, error=explained(error)) for request_id in self.completions]
         self.generations.clear()
         self.completions.clear()
-        self.scheduler = _new_scheduler(self.runner, self.scheduler.max_num_batched_tokens)
+        self.launched.clear()
+        self.scheduler = _new_scheduler(self.runner, self.scheduler.max_num_batched_tokens, self.scheduler.num_stages)
 
     def close(self) -> None:
         for generation in self.generations.values():
             generation.close()
         self.inbox.close()
+        if self.pipeline:
+            self.pipeline.close()
 
     # The parts of a step
 
     def _apply(self, command: Command) -> None:
+        if isinstance(command, Relayed):
+            self.relayed.append(command.message)
+            return
         request_id = command.request_id
         if isinstance(command, Add):
             self._start(request_id, command.request)
@@ -126,17 +128,60 @@ class Core:
             if max([self.scheduler.cache.find_prefix(sequence).num_tokens, *shared]) <= sequence.media.start:
                 generation.prefetch()
 
-    def _prefill(self, batch: PrefillBatch) -> tuple[PrefillBatch, Tensor]:
-        """Returns the part of the batch that ran, and its logits."""
-        batch, features = self._encode_media(batch)
+    def _launch(self, batch: Batch) -> None:
+        self.runner.update_cache(batch.update)
+        if self.pipeline:
+            self.pipeline.updates.append(batch.update)
+        self._prefetch_media()
+        if isinstance(batch, PrefillBatch):
+            batch, features = self._encode_media(batch)
+            batch, output = self._prefill(batch, features)
+            has_run = bool(batch.chunks)
+        else:
+            features, output, has_run = [], self.runner.decode(batch, self._may_use_graphs()), True
+        self.scheduler.commit(batch)
+        if self.pipeline and has_run:
+            self.pipeline.send(batch, output, features, self._may_use_graphs())
+            self.launched.append(_Launched(batch, None))
+        else:
+            self.launched.append(_Launched(batch, output))
+
+    def _complete(self, batch: Batch, logits: Tensor | None) -> None:
+        if logits is None:
+            batch, logits = self._finish_forward(batch)
+        # A sequence can have ended while its batch was on the later stages.
+        rows = [row for row, sample_id in enumerate(batch.sampled_ids) if sample_id in self.generations]
+        sample_ids = [sample_id for sample_id in batch.sampled_ids if sample_id in self.generations]
+        sampled_tokens, stop_signal = self._sample(sample_ids, logits if len(rows) == len(logits) else logits[rows])
+        self._emit(sample_ids, sampled_tokens)
+        if stop_signal:
+            raise Stopped(stop_signal)
+
+    def _finish_forward(self, batch: Batch) -> tuple[Batch, Tensor]:
+        """Waits for the batch to come round. Returns the part of it that ran, and its logits."""
+        assert self.pipeline
+        hidden = self.pipeline.receive()
+        if isinstance(hidden, Tensor):
+            return batch, self.runner.head(hidden, self._may_use_graphs()) if len(hidden) else hidden
+        assert isinstance(batch, PrefillBatch)
+        # The batches behind it, and any prefix in the cache, may rest on what it failed to compute.
+        while self.launched:
+            if self.launched.popleft().logits is None:
+                self.pipeline.receive()
+        self.scheduler.restart()
+        self._blame(batch, hidden)
+        return replace(batch, chunks=()), torch.empty(0)
+
+    def _prefill(self, batch: PrefillBatch, features: list[Tensor]) -> tuple[PrefillBatch, Tensor]:
+        """Returns the part of the batch that ran, and the runner's output."""
         try:
-            logits = self.runner.prefill(batch, features) if batch.chunks else torch.empty(0)
+            output = self.runner.prefill(batch, features) if batch.chunks else torch.empty(0)
         except TpinferError as error:
             self._blame(batch, error)
             return replace(batch, chunks=()), torch.empty(0)
         for chunk in batch.chunks:
             self.generations[chunk.request_id].end_chunk(chunk)
-        return batch, logits
+        return batch, output
 
     @torch.inference_mode()
     def _encode_media(self, batch: PrefillBatch) -> tuple[PrefillBatch, list[Tensor]]:
@@ -157,37 +202,36 @@ class Core:
     def _blame(self, batch: PrefillBatch, error: TpinferError) -> None:
         """A prefill step has failed. If several requests shared it, each tries again in a step of its own."""
         suspects = list(dict.fromkeys(chunk.request_id for chunk in batch.chunks))
-        if len(suspects) == 1:
+        if len(suspects) == 1 and suspects[0] in self.generations:
             self._fail(suspects[0], error)
             return
-        for request_id in suspects:
-            self.scheduler.preempt(self.generations[request_id].sequence, save_state=False)
+        for sequence in [own for own in self.scheduler.running if own.request_id in suspects]:
+            self.scheduler.preempt(sequence, save_state=False)
 
-    def _decode(self, batch: DecodeBatch) -> Tensor:
-        use_graphs = all(self.generations[own.request_id].request.graphs for own in self.scheduler.running)
-        return self.runner.decode(batch, use_graphs)
+    def _may_use_graphs(self) -> bool:
+        return all(self.generations[own.request_id].request.graphs for own in self.scheduler.running)
 
-    def _sample(self, batch: Batch, logits: Tensor) -> tuple[list[SampledToken | None], int]:
-        """Rank 0 draws. One sum then tells every rank the tokens, whether commands wait, and any rank's signal."""
-        world, generations = self.world, [self.generations[request_id] for request_id in batch.sampled_ids]
+    def _sample(self, sample_ids: list[RequestId], logits: Tensor) -> tuple[list[SampledToken | None], int]:
+        """The first rank draws. One sum then tells all the tokens, whether commands wait, and any rank's signal."""
+        group, generations = self.group, [self.generations[sample_id] for sample_id in sample_ids]
         top_counts = [generation.request.sampling.top_logprobs or 0 for generation in generations]
         num_top = max(top_counts, default=0)
         width = 2 + 2 * num_top
-        if world.rank == 0 and generations:
+        if group.rank == 0 and generations:
             drawn = _draw(generations, logits, num_top).flatten()  # float32 holds any token id exactly
         else:
-            drawn = torch.zeros(len(generations) * width, device=world.device)
-        head = [0.0] * (world.size + 1)
-        head[world.rank], head[-1] = world.stop_signal, len(self.inbox)
-        step_output = torch.cat((torch.tensor(head).to(world.device, non_blocking=True), drawn))
-        values = world.wait(world.tp.all_reduce(step_output).tolist)
+            drawn = torch.zeros(len(generations) * width, device=group.device)
+        head = [0.0] * (group.size + 1)
+        head[group.rank], head[-1] = group.world.stop_signal, len(self.inbox)
+        step_output = torch.cat((torch.tensor(head).to(group.device, non_blocking=True), drawn))
+        values = group.wait(group.communicator.all_reduce(step_output).tolist)
         *signals, num_commands = values[: len(head)]
         self.inbox.announced = num_commands > 0
         rows = [values[start : start + width] for start in range(len(head), len(values), width)]
         return list(map(_sampled_token, rows, top_counts)), int(max(signals))
 
-    def _emit(self, batch: Batch, sampled_tokens: list[SampledToken | None]) -> None:
-        for sample_id, token in zip(batch.sampled_ids, sampled_tokens):
+    def _emit(self, sample_ids: list[RequestId], sampled_tokens: list[SampledToken | None]) -> None:
+        for sample_id, token in zip(sample_ids, sampled_tokens):
             if (generation := self.generations.get(sample_id)) is None:
                 pass  # another sample of its request has failed
             elif token is None or not math.isfinite(token.logprob):
@@ -198,7 +242,7 @@ class Core:
                 self.outbox.append(StepOutput(sample_id, generation.request, token))
 
     def _why_no_token(self, generation: Generation, has_finite_logits: bool) -> TpinferError:
-        if error := self.world.broadcast_object(None if self.world.rank else generation.sampler.error):
+        if error := self.group.broadcast_object(None if self.group.rank else generation.sampler.error):
             return error
         if has_finite_logits:
             return InputError("No token is left to draw, after the penalties, any processors and the answer's form.")
@@ -208,11 +252,12 @@ class Core:
         generation, request_id = self.generations[sample_id], sample_id._replace(sample=0)
         self._retire(sample_id, save_state=True)
         visuals = generation.request.prompt.visuals
-        memory = {"weight_bytes": self.weight_bytes, "peak_bytes": machine.peak_bytes(self.world.device)}
-        ranks, damage = zip(*self.world.all_gather_object((memory, [visual.media.damaged for visual in visuals])))
+        memory = [self.runner.memory(), *(self.pipeline.later_memory if self.pipeline else ())]
+        lanes, damage = zip(*self.group.all_gather_object((memory, [visual.media.damaged for visual in visuals])))
+        ranks = [own for stage in zip(*lanes) for own in stage]
         completions = self.completions[request_id]
         counts = self.damaged_frames.counts(visuals, damage)
-        completions[sample_id.sample] = generation.completion(finish_reason, list(ranks), counts)
+        completions[sample_id.sample] = generation.completion(finish_reason, ranks, counts)
         every = tuple(filter(None, self.completions.pop(request_id))) if all(completions) else ()
         self.outbox.append(StepOutput(sample_id, generation.request, token, ends_sample=True, completions=every))
 
@@ -252,9 +297,10 @@ def _sampled_token(row: list[float], num_top: int) -> SampledToken | None:
     return SampledToken(int(token_id), logprob, tuple(zip(map(int, top_ids[:num_top]), top_logprobs)))
 
 
-def _new_scheduler(runner: Runner, max_num_batched_tokens: int) -> Scheduler:
+def _new_scheduler(runner: Runner, max_num_batched_tokens: int, num_stages: int) -> Scheduler:
     spec = runner.cache.spec
-    return Scheduler(CacheManager(spec.page_size, spec.max_num_seqs, spec.checkpoint_rows), max_num_batched_tokens)
+    cache = CacheManager(spec.page_size, spec.max_num_seqs, spec.checkpoint_rows)
+    return Scheduler(cache, max_num_batched_tokens, num_stages)
 
 
 def _non_finite(safer_dtypes: list[str]) -> TpinferError:

@@ -20,7 +20,14 @@ from tpinfer.errors import InputError, TpinferError, reading
 from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library
 from tpinfer.model.prepare import prepare_model
-from tpinfer.options import CallOptions, ConcurrencyOptions, EngineOptions, ModelOptions, refuse_unknown
+from tpinfer.options import (
+    CallOptions,
+    ConcurrencyOptions,
+    EngineOptions,
+    ModelOptions,
+    ParallelOptions,
+    refuse_unknown,
+)
 from tpinfer.planner.prompting import Remarks
 
 #: Files and URLs that `generate_many` keeps open, for later conversations on the same ones.
@@ -33,23 +40,28 @@ def load_model(model: Any = None, **options: Any) -> Any:
     `model` is a hub id or a folder. `options` are the model and memory flags: `dtype`, `revision` and so on.
     """
     refuse_unknown(options, ModelOptions, EngineOptions)
-    setup = set_up(ModelOptions.pick({**options, "model": model}), EngineOptions.pick(options))
+    engine_options = EngineOptions.pick(options)
+    if engine_options.kv_cache_dtype != "auto":
+        raise InputError("kv_cache_dtype is for Engine. A model from load_model uses Transformers' own cache.")
+    setup = set_up(ModelOptions.pick({**options, "model": model}), engine_options, ParallelOptions())
     setup.require_weights_fit()
-    share, world = load_weights(setup), setup.world
-    prepare_model(share, setup.blueprint.shares(world.size, world.rank), world.tp, choose_kernels(setup), None)
+    share = load_weights(setup)
+    prepare_model(share, setup.blueprint.shares(setup.part), setup.world.communicator, choose_kernels(setup), None)
     return share
 
 
 class Engine:
     """Answers conversations on the fast path. Every rank makes the same calls, and gets the same answers.
 
-    `model` and `options` are as for `load_model`, with `max_num_seqs`. Use it in a `with` block, or call `close`.
+    `model` and `options` are as for `load_model`, with `max_num_seqs` and the layout's sizes, such as
+    `pipeline_parallel_size`. Use it in a `with` block, or call `close`.
     """
 
     def __init__(self, model: Any = None, **options: Any) -> None:
-        refuse_unknown(options, ModelOptions, EngineOptions, ConcurrencyOptions)
+        refuse_unknown(options, ModelOptions, EngineOptions, ConcurrencyOptions, ParallelOptions)
         model_options = ModelOptions.pick({**options, "model": model})
-        setup = set_up(model_options, EngineOptions.pick(options), ConcurrencyOptions.pick(options).max_num_seqs)
+        max_num_seqs = ConcurrencyOptions.pick(options).max_num_seqs
+        setup = set_up(model_options, EngineOptions.pick(options), ParallelOptions.pick(options), max_num_seqs)
         setup.prepare_for_engine()
         setup.require_weights_fit()
         self.rank, self.world_size = setup.world.rank, setup.world.size
@@ -66,7 +78,7 @@ class Engine:
     @property
     def runner(self) -> Runner:
         """This rank's model and cache, for inspection."""
-        return self._client.core.runner
+        return self._client.role.runner
 
     def generate(self, messages: Any, **options: Any) -> Result:
         """`messages` is text, or a qwen-vl-utils or OpenAI conversation. `options` are a request's flags."""
@@ -129,7 +141,7 @@ class Engine:
 
     @contextmanager
     def _call(self, messages: Any, options: Mapping[str, Any]) -> Iterator[None]:
-        if self._client.core.world.size == 1:  # asking for the core also refuses a closed engine
+        if self.runner.world.size == 1:  # asking for the runner also refuses a closed engine
             yield
             return
         with self._guard.call(messages, options), self._client.interrupts.deferred():

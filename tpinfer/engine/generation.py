@@ -115,19 +115,19 @@ class Generation:
         if self.feed is None or self.feed.num_taken != num_taken:
             self._close_feed()
             runner = self.runner
-            self.feed = VisionFeed(runner.family, runner.model, runner.world, self.request.prompt, num_taken)
+            self.feed = VisionFeed(runner.family, runner.model, runner.group, self.request.prompt, num_taken)
         return self.feed
 
     @cached_property
     def sampler(self) -> Sampler:
-        """On rank 0."""
+        """On the rank that samples."""
         request, budget = self.request, self.request.sampling.thinking_budget
         is_guided = request.matcher is not None or budget is not None
         guide = Guide(self.prompter, request.prompt, request.matcher, budget) if is_guided else None
         return Sampler(request.sampling, request.prompt.ids, self.sample, guide, request.logits_processors)
 
     def force(self, logits: Tensor) -> Tensor:
-        """On rank 0, in place of a draw: [token, a log-probability of 0]."""
+        """In place of a draw: [token, a log-probability of 0]."""
         self.forced_logits.append(logits.to("cpu", torch.float32, copy=True))
         return torch.tensor([self.request.forced_token_ids[len(self.tokens)], 0.0], device=logits.device)
 
@@ -136,7 +136,7 @@ class Generation:
         self.first_token_at = self.first_token_at or time.perf_counter()
         self.sequence.append(token.token_id)
         self.tokens.append(token)
-        if self.runner.world.rank == 0:
+        if self.runner.group.rank == 0:
             self.sampler.append(token.token_id)
         sampling = self.request.sampling
         is_full = len(self.tokens) == sampling.max_tokens

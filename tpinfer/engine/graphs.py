@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tpinfer import log
-from tpinfer.distributed.world import World
+from tpinfer.distributed.group import Group
 from tpinfer.engine.tape import Tape
 from tpinfer.errors import first_line
 from tpinfer.planner.memory import GRAPH_POOL_BYTES
@@ -52,11 +52,11 @@ class CudaRecorder:
 
 
 class Graphs:
-    def __init__(self, world: World) -> None:
-        self.world = world
-        self.kind: Any = CudaRecorder if world.device.type == "cuda" else Tape
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.kind: Any = CudaRecorder if group.device.type == "cuda" else Tape
         self.failed_sizes: set[int] = set()
-        world.graphs.add(self)
+        group.world.graphs.add(self)
         self.clear()
 
     def clear(self) -> None:
@@ -69,14 +69,14 @@ class Graphs:
         batch = inputs.shape[1]
         size = self._size_for(batch)
         if size is None:
-            return step(inputs.to(self.world.device))
+            return step(inputs.to(self.group.device))
         if size > batch:
             inputs = torch.cat((inputs, torch.tensor(padding)[:, None].expand(-1, size - batch)), dim=1)
         if size not in self.recorded:
-            return self._record(step, inputs.to(self.world.device), size)[:batch]
+            return self._record(step, inputs.to(self.group.device), size)[:batch]
         fixed, replay = self.recorded[size]
         fixed.copy_(inputs)
-        return self.world.launch(replay)[:batch]  # the all-reduces inside pass no Python, so the whole is watched
+        return self.group.launch(replay)[:batch]  # the all-reduces inside pass no Python, so the whole is watched
 
     def _size_for(self, batch: int) -> int | None:
         """A size that could not be recorded gives way to a larger one that has been."""
@@ -93,9 +93,11 @@ class Graphs:
         try:
             self.recorded[size] = fixed, self.recorder.record(step, fixed)
         except (RuntimeError, MemoryError) as error:
-            cause = f"on rank {self.world.rank}, {first_line(error)}"
-        if cause := next(filter(None, self.world.all_gather_object(cause)), None):
-            log.note(f"Decoding {log.plural(size, 'sequence')} goes on without {self.kind.name}, more slowly: {cause}.")
+            cause = f"on rank {self.group.world.rank}, {first_line(error)}"
+        if cause := next(filter(None, self.group.all_gather_object(cause)), None):
+            sequences = log.plural(size, "sequence")
+            if self.group.rank == 0:  # of whichever stage or replica
+                log.say(f"Decoding {sequences} goes on without {self.kind.name}, more slowly: {cause}.")
             self.failed_sizes.add(size)
             self.recorded.pop(size, None)
             if not self.recorded:

@@ -1,10 +1,12 @@
-"""Commands for the core. Any thread of rank 0 posts them, and every rank takes the same ones at the same step."""
+"""Commands for a core. Any thread of its first rank posts them, and all its ranks take the same ones at one step."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
-from tpinfer.distributed.world import World
+from tpinfer.distributed.channels import Channel
+from tpinfer.distributed.group import Group
 from tpinfer.engine.requests import Request
 from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.transfer import receive_sources, send_sources
@@ -40,12 +42,19 @@ class Transferred:
     request_id: RequestId
 
 
-Command = Add | Reject | Abort | Transferred
+@dataclass(frozen=True)
+class Relayed:
+    """From another replica, and not for the core itself."""
+
+    message: Any
+
+
+Command = Add | Reject | Abort | Transferred | Relayed
 
 
 class Inbox:
-    def __init__(self, world: World) -> None:
-        self.world = world
+    def __init__(self, group: Group) -> None:
+        self.group = group
         self.commands: list[Command] = []
         self.changed = threading.Condition()
         #: Whether the last step's sum said that commands wait. If not, a step spends nothing on the inbox.
@@ -56,37 +65,41 @@ class Inbox:
         return len(self.commands)
 
     def put(self, command: Command) -> None:
-        if self.world.rank == 0:
+        if self.group.rank == 0:
             with self.changed:
                 self.commands.append(command)
                 self.changed.notify()
 
     def take(self, idle: bool) -> list[Command]:
         if idle:
-            self.world.together(self._wait)
-        elif not self.announced and self.world.size > 1:
+            self.group.together(self._wait)
+        elif not self.announced and self.group.size > 1:
             return []
         with self.changed:
             commands, self.commands, self.announced = self.commands, [], False
-        return self.world.broadcast_object(commands)
+        return self.group.broadcast_object(commands)
 
     def _wait(self) -> None:
-        if self.world.rank == 0:
+        if self.group.rank == 0:
             with self.changed:
                 self.changed.wait_for(lambda: self.commands, IDLE_SECONDS)
 
     def start_transfer(self, command: Add) -> bool:
-        """Send any downloads and in-memory media, which only rank 0 has, while steps go on. False if there are none."""
-        sources = [source for source in command.request.sources if source.path is None]
-        if not sources or self.world.size == 1:
+        """Send the media that only the first rank has, while steps go on. False if there is none."""
+        sources, (first, *others) = command.request.sources_to_send, self.group.ranks
+        if not sources or not others:
             return False
 
         def announce(transfer: Future[None]) -> None:
             error = transfer.exception()
             self.put(Reject(command.request_id, explained(error)) if error else Transferred(command.request_id))
 
-        job = send_sources if self.world.rank == 0 else receive_sources
-        self.transfers.submit(job, sources, self.world).add_done_callback(announce)
+        world = self.group.world
+        if self.group.rank == 0:
+            transfer = self.transfers.submit(send_sources, sources, [Channel(world, rank) for rank in others])
+        else:
+            transfer = self.transfers.submit(receive_sources, sources, Channel(world, first))
+        transfer.add_done_callback(announce)
         return True
 
     def close(self) -> None:

@@ -20,15 +20,17 @@ def load_weights(setup: Setup) -> Any:
     world.together(lambda: None if world.place.local_rank else hub.fetch_weights(blueprint.files))
     if world.broadcast_object(world.together(blueprint.untie_if_different)):  # it took the download to show it
         setup.require_weights_fit()
-    log.note(f"{setup.family.name} in {blueprint.dtype_name} on {log.plural(world.size, 'rank')} ({world.device.type})")
+    log.note(f"{setup.family.name} in {blueprint.dtype_name} on {setup.layout.described('rank')} ({world.device.type})")
+    if setup.layout.pp > 1:
+        log.note(f"Layers on each stage: {', '.join(str(len(layers)) for layers in setup.target.stages)}")
     if remark := setup.family.route_remark():
         log.note_once(remark)
-    if world.size > 1 and (whole := blueprint.unsplit_share()) > UNSPLIT_SHARE:
+    if setup.layout.tp > 1 and (whole := blueprint.unsplit_share()) > UNSPLIT_SHARE:
         log.note_once(f"{whole:.0%} of the language weights have no rule in the plan, so every rank holds them.")
 
     def load() -> Any:
         with naming_out_of_memory("loading weights", "", world):
-            model = load_share(blueprint, world.size, world.rank, world.device)
+            model = load_share(blueprint, setup.part, world.device)
         if setup.target.cuda:
             torch.cuda.synchronize()
         return model

@@ -29,6 +29,8 @@ from tpinfer.planner.prompting import Remarks, with_conversation, with_raw_promp
 STARTING_POOL_TOKENS = 32_768
 #: On CPU, where memory is shared with everything else, it starts no larger than this.
 STARTING_POOL_HOST_BYTES = 256 * MIB
+#: Requests that are prepared for a replica, beyond those that it can run.
+PREPARED_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,11 @@ class Request:
     #: Those whose calls are looked for in the answer.
     tools: list[dict[str, Any]] | None = None
     ends_after_call: bool = False
-    is_structured: bool = False
-    #: These two stay on rank 0, which alone samples.
+    #: That the answer is held to.
+    grammar: str | None = None
+    #: The one that is to answer it, if that matters.
+    replica: int | None = None
+    #: These two cannot be sent, and only a replica's first rank, which samples, needs them.
     matcher: LLMatcher | None = None
     logits_processors: tuple[Callable[..., Any], ...] = ()
 
@@ -57,9 +62,10 @@ class Request:
         return {**self.__dict__, "matcher": None, "logits_processors": ()}
 
     @property
-    def sources(self) -> list[Source]:
+    def sources_to_send(self) -> list[Source]:
+        """Downloads and media from memory, which at first only rank 0 has."""
         unique = {id(source): source for visual in self.prompt.visuals for source in visual.media.sources}
-        return list(unique.values())
+        return [source for source in unique.values() if source.path is None]
 
 
 def require_visible(request: Request) -> None:
@@ -116,7 +122,7 @@ class RequestBuilder:
             graphs=plan.graphs,
             tools=list(map(dict, tools)) if tools else None,
             ends_after_call=bool(tools) and options.parallel_tool_calls == "off",
-            is_structured=grammar is not None,
+            grammar=grammar,
             matcher=self.grammars.compile(grammar) if grammar else None,
             logits_processors=getattr(options, "logits_processors", None) or (),
         )
@@ -157,5 +163,5 @@ def _starting_pool(setup: Setup) -> int:
         return setup.options.max_total_tokens
     if setup.target.cuda:
         return STARTING_POOL_TOKENS
-    spec = setup.blueprint.cache_spec(setup.world.size, 0, setup.max_num_seqs)
+    spec = setup.cache_spec
     return min(STARTING_POOL_TOKENS, STARTING_POOL_HOST_BYTES // spec.bytes_per_page * spec.page_size)

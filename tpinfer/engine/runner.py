@@ -1,42 +1,66 @@
-"""Runs one batch through the model."""
+"""Runs one batch through this rank's part of the model."""
 
+import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tpinfer.distributed.world import World
+from tpinfer.distributed import machine
 from tpinfer.engine.batches import CacheUpdate, Chunk, DecodeBatch, PrefillBatch
-from tpinfer.engine.graphs import Graphs
+from tpinfer.engine.graphs import CudaRecorder, Graphs, Step
 from tpinfer.engine.out_of_memory import naming_out_of_memory
 from tpinfer.engine.sequence import RequestId
-from tpinfer.families.base import Family
+from tpinfer.engine.setup import Setup
 from tpinfer.kernels import Kernels
 from tpinfer.kernels.attention import Paging
-from tpinfer.model.cache import Cache
+from tpinfer.model.cache import PAGE_SIZE, Cache
 from tpinfer.model.forward_context import ForwardContext, PrefillLayout, Span
+from tpinfer.model.load import weight_bytes
 from tpinfer.model.prepare import prepare_model
-from tpinfer.model.sharded_layers import all_reduce_shapes
+from tpinfer.model.stage import StageForward
 
 
 class Runner:
-    def __init__(self, family: Family, model: Any, world: World, kernels: Kernels, max_num_seqs: int) -> None:
-        self.family, self.model, self.world, self.kernels = family, model, world, kernels
-        self.shares = family.blueprint.shares(world.size, world.rank)
-        self.cache = Cache(family.blueprint.cache_spec(world.size, world.rank, max_num_seqs), world.device)
+    """With the whole model, a batch gives logits. A pipeline stage gives hidden states for the next, [tokens, width].
+
+    The last stage's are the head's input, and go back to the first, whose `head` turns them into logits.
+    """
+
+    def __init__(self, setup: Setup, model: Any, kernels: Kernels) -> None:
+        self.family, self.model, self.kernels = setup.family, model, kernels
+        self.world, self.group, self.dcp_group = setup.world, setup.stage_group, setup.dcp_group
+        self.blueprint, self.part = blueprint, part = setup.blueprint, setup.part
+        self.shares, self.weight_bytes = blueprint.shares(part), weight_bytes(model)
+        self.cache = Cache(setup.cache_spec, self.world.device)
         self.page_size = self.cache.spec.page_size
-        self.context, self.graphs = ForwardContext(self.cache, kernels), Graphs(world)
-        prepare_model(model, self.shares, world.tp, kernels, self.context)
+        most_heads = math.ceil(max(own.units for own in blueprint.blocks if own.kind == "attention") / part.tp_size)
+        self.context = ForwardContext(self.cache, kernels, self.dcp_group.communicator, most_heads)
+        self.graphs, self.head_graphs = Graphs(self.group), Graphs(self.group)
+        prepare_model(model, self.shares, self.group.communicator, kernels, self.context)
+        self.stage: StageForward | None = None
+        if part.layers is not None:
+            self.stage = StageForward(model, model.get_submodule(blueprint.layer_list), part.layers)
+            width = model.get_output_embeddings().in_features if part.has_ends else blueprint.hidden_size
+            #: Hidden states from another stage, at an address that a graph can keep.
+            self.received = self._zeros(max(setup.max_num_seqs, *CudaRecorder.sizes), width)
 
     @property
     def can_replay(self) -> bool:
         """gloo's collectives can be neither captured nor taped."""
-        world = self.world
-        uses_gloo = world.size > 1 and world.device.type == "cpu" and world.tp.shared_memory is None
-        return self.kernels.static and not uses_gloo
+        return self.kernels.static and not self.group.uses_gloo and not self.dcp_group.uses_gloo
+
+    def memory(self) -> dict[str, int]:
+        """As a result shows it."""
+        peak_bytes = machine.peak_bytes(self.world.device)
+        return {"rank": self.world.rank, "weight_bytes": self.weight_bytes, "peak_bytes": peak_bytes}
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.blueprint.dtype, device=self.world.device)
 
     def warm_up(self, tokens: int) -> None:
         """A step of text, so that cuBLAS, Triton and NCCL take the memory that they keep."""
@@ -44,7 +68,7 @@ class Runner:
         chunk = Chunk(RequestId(0, 0), 0, tokens, ids, ids > 0, np.arange(tokens)[None], pages, row=0)
         batch = PrefillBatch(CacheUpdate(len(pages)), (chunk,))
         self.update_cache(batch.update)
-        self.prefill(batch, [])
+        self.prefill(batch, [], None if self.part.has_ends else self._zeros(tokens, self.blueprint.hidden_size))
         self.update_cache(CacheUpdate(0))
 
     def update_cache(self, update: CacheUpdate) -> None:
@@ -57,44 +81,48 @@ class Runner:
         for state_copy in update.state_copies:
             self.cache.copy_state(*state_copy)
 
-    @torch.inference_mode()
-    def prefill(self, batch: PrefillBatch, features: Sequence[Tensor]) -> Tensor:
-        """The logits after each chunk that ends its sequence, [sequences, vocabulary].
+    # Prefill
 
-        If it fails on any rank, every rank raises that error, and they are still in step.
+    @torch.inference_mode()
+    def prefill(self, batch: PrefillBatch, features: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
+        """After the last layer, there is a row for each chunk that ends its sequence.
+
+        If it fails on any rank of the stage, all of them raise that error, and they are still in step.
         """
         ends = np.cumsum([chunk.stop - chunk.start for chunk in batch.chunks]).tolist()
         last_tokens = [end - 1 for end, chunk in zip(ends, batch.chunks) if chunk.is_last]
         logit_tokens = last_tokens or [ends[-1] - 1]  # the model gives at least one row
-        failure, all_reduces_before = None, self.world.tp.num_all_reduces
+        failure, calls_before = None, self._num_collectives()
         try:
             with naming_out_of_memory("prefill", "--max-num-batched-tokens", self.world):
-                logits = self._prefill(batch.chunks, features, logit_tokens)
+                output = self._prefill(batch.chunks, features, logit_tokens, hidden)
         except Exception as error:
             failure = _without_tensors(error)
-        if failure:
-            shapes = all_reduce_shapes(self.model, self.shares, ends[-1], len(logit_tokens))
-            self._keep_in_step(shapes[self.world.tp.num_all_reduces - all_reduces_before :])
-        self.world.raise_any(failure, heed_signals=False)
-        return logits[: len(last_tokens)]
+        if failure:  # join the collectives that the other ranks go on to make, with zeros
+            collectives = list(self._collectives(batch.chunks, ends[-1], len(logit_tokens)))
+            for collective, shape in collectives[self._num_collectives() - calls_before :]:
+                collective(self._zeros(*shape))
+        self.group.raise_any(failure, heed_signals=False)
+        has_last_layer = self.part.layers is None or self.part.layers.stop == self.blueprint.layers
+        return output[: len(last_tokens)] if has_last_layer else output
 
-    def _prefill(self, chunks: Sequence[Chunk], features: Sequence[Tensor], logit_tokens: list[int]) -> Tensor:
-        def packed(arrays: list[np.ndarray]) -> Tensor:
+    def _prefill(
+        self, chunks: Sequence[Chunk], features: Sequence[Tensor], logit_tokens: list[int], hidden: Tensor | None
+    ) -> Tensor:
+        def packed(arrays: list[Any]) -> Tensor:
             return torch.from_numpy(np.concatenate(arrays, axis=-1)).to(self.world.device)
 
         ids = packed([chunk.token_ids for chunk in chunks])[None]  # [1, tokens]
         positions = packed([chunk.positions for chunk in chunks])  # [axes, tokens]
-        self.context.layout = PrefillLayout(self._spans(chunks), packed([self._slots(chunk) for chunk in chunks]))
+        slots = [[self.cache.slot(own.pages, token) for token in range(own.start, own.stop)] for own in chunks]
+        self.context.layout = PrefillLayout(self._spans(chunks), packed(slots))
         inputs = {"input_ids": ids}
         if features:
             is_media = packed([chunk.is_media for chunk in chunks])[None]
             inputs = self.family.encoder.chunk_inputs(self.model, ids, is_media, torch.cat(list(features)))
         positions = positions if len(positions) == 1 else positions[:, None]  # the batch is the next to last axis
-        return self._forward(positions, torch.tensor(logit_tokens, device=self.world.device), **inputs)[0]
-
-    def _slots(self, chunk: Chunk) -> np.ndarray:
-        page_indices, offsets = np.divmod(np.arange(chunk.start, chunk.stop), self.page_size)
-        return np.array(chunk.pages)[page_indices] * self.page_size + offsets
+        forward = partial(self._forward, positions, torch.tensor(logit_tokens, device=self.world.device), **inputs)
+        return (self.stage.run(forward, self.stage.own, hidden) if self.stage else forward())[0]
 
     def _spans(self, chunks: Sequence[Chunk]) -> tuple[Span, ...]:
         spans, offset = [], 0
@@ -107,33 +135,74 @@ class Runner:
             offset = tokens.stop
         return tuple(spans)
 
-    def _keep_in_step(self, shapes: list[tuple[int, int]]) -> None:
-        """Join the all-reduces that the other ranks go on to make, with zeros."""
-        for shape in shapes if self.world.size > 1 else ():
-            self.world.tp.all_reduce(torch.zeros(shape, dtype=self.family.blueprint.dtype, device=self.world.device))
+    def _num_collectives(self) -> int:
+        return sum(group.communicator.num_calls for group in {self.group, self.dcp_group})
+
+    def _collectives(
+        self, chunks: Sequence[Chunk], tokens: int, logit_rows: int
+    ) -> Iterator[tuple[Callable[[Tensor], Tensor], tuple[int, ...]]]:
+        """Those of a prefill step in order, each with its shape."""
+        tp, dcp = self.group.communicator, self.dcp_group.communicator
+        if tp.size == 1:
+            return
+        if self.part.has_ends:
+            yield tp.all_reduce, (tokens, self.model.get_input_embeddings().weight.shape[1])
+        for block in (share.block for share in self.shares if share.block.kind != "vocabulary"):
+            for chunk in chunks if block.kind == "attention" and dcp.size > 1 else ():
+                yield (
+                    dcp.all_gather,
+                    (2, 1, math.ceil(chunk.stop / dcp.size), self.blueprint.module(block.module).head_dim),
+                )
+            yield tp.all_reduce, (tokens, self.blueprint.hidden_size)
+        if not self.stage:
+            yield tp.all_reduce, (logit_rows, self.blueprint.blocks[-1].units)
+
+    # Decoding
 
     @torch.inference_mode()
-    def decode(self, batch: DecodeBatch, use_graphs: bool) -> Tensor:
-        """The logits after one more token of each sequence, [sequences, vocabulary]."""
-        columns = []
+    def decode(self, batch: DecodeBatch, use_graphs: bool, hidden: Tensor | None = None) -> Tensor:
+        """One more token of each sequence, and a row for each."""
+        cache, columns = self.cache, []
         for token in batch.tokens:
-            self.cache.write_page_table(token.row, token.pages)
-            page_index, offset = divmod(token.length - 1, self.page_size)
-            slot = token.pages[page_index] * self.page_size + offset
-            columns.append((token.token_id, token.position, token.row, token.length, slot))
-        inputs = torch.tensor(list(zip(*columns)))
-        with naming_out_of_memory("decoding", "--max-num-seqs", self.world):
-            if use_graphs and self.can_replay:
-                padding = (0, 0, self.cache.spec.padding_row, 1, self.cache.num_pages * self.page_size)
-                return self.graphs.run(self.decode_step, inputs, padding)
-            self.graphs.clear()  # their memory is not in the plan
-            return self.decode_step(inputs.to(self.world.device))
+            cache.write_page_table(token.row, token.pages)
+            length, slot = cache.spec.num_own(token.length), cache.slot(token.pages, token.length - 1)
+            columns.append((token.token_id, token.position, token.row, length, slot))
+        if hidden is not None:
+            self.received[: len(hidden)] = hidden
+        padding = (0, 0, cache.spec.padding_row, 1, cache.padding_slot)
+        return self._repeat(self.graphs, self.decode_step, torch.tensor(list(zip(*columns))), padding, use_graphs)
 
     def decode_step(self, inputs: Tensor) -> Tensor:
         """All that varies is in the page tables and in `inputs`, [5, batch], so that a graph can repeat it."""
         token_ids, positions, rows, lengths, slots = (inputs[field] for field in range(5))
-        self.context.layout = Paging(self.cache.page_tables, rows, lengths, slots, self.page_size)
-        return self._forward(positions[:, None], 1, input_ids=token_ids[:, None])[:, -1]
+        self.context.layout = Paging(self.cache.page_tables, rows, lengths, slots, PAGE_SIZE)
+        forward = partial(self._forward, positions[:, None], 1, input_ids=token_ids[:, None])
+        if not self.stage:
+            return forward()[:, -1]
+        return self.stage.run(forward, self.stage.own, None if self.part.has_ends else self.received[: len(rows)])[
+            :, -1
+        ]
+
+    @torch.inference_mode()
+    def head(self, hidden: Tensor, use_graphs: bool) -> Tensor:
+        """On a pipeline's first stage: the logits for what the last stage gave."""
+        self.received[: len(hidden)] = hidden
+        positions = torch.zeros(1, len(hidden), dtype=torch.long)
+        return self._repeat(self.head_graphs, self._head_step, positions, (0,), use_graphs)
+
+    def _head_step(self, positions: Tensor) -> Tensor:
+        """Through the model's forward with no layer running, since that may scale or cap the logits."""
+        assert self.stage
+        positions = positions[0, :, None]
+        forward = partial(self._forward, positions, 1, inputs_embeds=self.stage.no_embeddings(positions))
+        return self.stage.run(forward, self.stage.head, self.received[: len(positions)])[:, -1]
+
+    def _repeat(self, graphs: Graphs, step: Step, inputs: Tensor, padding: tuple[int, ...], use_graphs: bool) -> Tensor:
+        with naming_out_of_memory("decoding", "--max-num-seqs", self.world):
+            if use_graphs and self.can_replay:
+                return graphs.run(step, inputs, padding)
+            graphs.clear()  # their memory is not in the plan
+            return step(inputs.to(self.world.device))
 
     def _forward(self, positions: Tensor, logits_to_keep: Tensor | int, **inputs: Any) -> Tensor:
         model = self.family.encoder.language_model(self.model)

@@ -1,6 +1,7 @@
 """Which tokens the next step runs. Every rank runs it alike, and it uses no torch."""
 
 import itertools
+import math
 from bisect import insort
 from collections.abc import Iterator
 
@@ -18,10 +19,14 @@ class Scheduler:
     """First come, first served. Prefill and decode steps take turns, so a long prompt does not hold up answers.
 
     When pages run out, the youngest sequence is preempted: it gives its pages back, and is computed again later.
+
+    A pipeline has several batches under way. Each stage runs them in order, so a batch counts as computed as soon as
+    it leaves the first, and only a sequence that needs a sampled token has to wait for it to come back.
     """
 
-    def __init__(self, cache: CacheManager, max_num_batched_tokens: int) -> None:
-        self.cache, self.max_num_batched_tokens = cache, max_num_batched_tokens
+    def __init__(self, cache: CacheManager, max_num_batched_tokens: int, num_stages: int = 1) -> None:
+        self.cache, self.max_num_batched_tokens, self.num_stages = cache, max_num_batched_tokens, num_stages
+        self.decode_steps = itertools.count(1)
         self.sequences: dict[RequestId, Sequence] = {}
         self.waiting: list[Sequence] = []  # both oldest first
         self.running: list[Sequence] = []
@@ -50,6 +55,14 @@ class Scheduler:
         insort(self.waiting, sequence, key=lambda own: own.arrival)
         self.num_preemptions += 1
 
+    def restart(self) -> None:
+        """After batches that were committed have turned out not to have run."""
+        for sequence in list(self.running):
+            self.preempt(sequence, save_state=False)
+        for sequence in self.waiting:
+            sequence.awaits_token = False
+        self.cache.forget_all()
+
     def schedule(self) -> Batch | None:
         if self.decode_is_due:
             batch = self._decode_batch() or self._prefill_batch()
@@ -66,11 +79,21 @@ class Scheduler:
         else:
             for token in batch.tokens:
                 self.cache.advance(self.sequences[token.request_id], token.length)
+        for request_id in batch.sampled_ids:
+            self.sequences[request_id].awaits_token = True
+
+    def _decode_group(self) -> list[Sequence]:
+        """Oldest first. The answers are divided so that every stage has some, and the longest idle go first."""
+        size = math.ceil(sum(not sequence.is_prefilling for sequence in self.running) / self.num_stages)
+        ready = [sequence for sequence in self.running if sequence.is_decoding]
+        group = sorted(ready, key=lambda own: own.last_decode_step)[:size]
+        return sorted(group, key=lambda own: own.arrival)
 
     def _decode_batch(self) -> DecodeBatch | None:
-        tokens = []
-        for sequence in list(self.running):
-            if sequence.is_decoding and self._make_slot(sequence):
+        tokens, step = [], next(self.decode_steps)
+        for sequence in self._decode_group():
+            if sequence.is_decoding and self._make_slot(sequence):  # unless an older one has just preempted it
+                sequence.last_decode_step = step
                 length = len(sequence)
                 position = sequence.answer_position(length - 1)
                 token_id = sequence.token_ids[-1]
@@ -105,15 +128,15 @@ class Scheduler:
 
     def _prefilling(self) -> Iterator[Sequence]:
         """Those that have begun, and then waiting ones, each admitted when it is asked for."""
-        yield from [sequence for sequence in self.running if not sequence.is_decoding]
+        yield from [sequence for sequence in self.running if sequence.is_prefilling]
         while self.waiting and self._admit(self.waiting[0]):
             sequence = self.waiting.pop(0)
             insort(self.running, sequence, key=lambda own: own.arrival)
-            if not sequence.is_decoding:
+            if sequence.is_prefilling:
                 yield sequence
 
     def _admit(self, sequence: Sequence) -> bool:
-        if not self.cache.free_rows:
+        if not self.cache.free_rows or sequence.awaits_token:
             return False
         if not self.running:
             self.cache.shrink_for(sequence)
@@ -127,7 +150,7 @@ class Scheduler:
     def _will_be_cached(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Whether a running sequence is about to compute much that this one could then reuse."""
         for other in self.running:
-            if not other.is_decoding:
+            if other.is_prefilling:
                 gained = sequence.cache_keys[prefix.num_tokens : sequence.common_prefix(other)]
                 if len(gained) >= WORTH_WAITING_TOKENS or min(gained, default=0) < 0:
                     return True

@@ -55,6 +55,10 @@ class Sequence:
         #: Token counts after which its recurrent state is to be saved.
         self.checkpoint_at: list[int] = []
         self.prefills_alone = False
+        #: Whether its last token is in a batch that has not come back with the next one.
+        self.awaits_token = False
+        #: Decode steps are numbered.
+        self.last_decode_step = 0
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -63,7 +67,12 @@ class Sequence:
     def is_decoding(self) -> bool:
         return self.num_prompt_tokens <= self.num_computed_tokens == len(self) - 1
 
+    @property
+    def is_prefilling(self) -> bool:
+        return not self.is_decoding and not self.awaits_token
+
     def append(self, token_id: int) -> None:
+        self.awaits_token = False
         self.token_ids.append(token_id)
         self.cache_keys.append(token_id + self.answer_key_offset)
 

@@ -6,18 +6,22 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from tpinfer.distributed import machine
-from tpinfer.distributed.joining import join
+from tpinfer.distributed.group import Group
+from tpinfer.distributed.joining import group_of, join
 from tpinfer.distributed.world import World
 from tpinfer.families import open_family
 from tpinfer.families.base import Family
+from tpinfer.layout import Layout, Position
 from tpinfer.model import hub
 from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.cache import CacheSpec
+from tpinfer.model.partition import Part
 from tpinfer.model.prepare import check_runnable
-from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
+from tpinfer.options import EngineOptions, ModelOptions, ParallelOptions, RequestOptions
+from tpinfer.planner import placement
 from tpinfer.planner.advice import require_fit
 from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
-from tpinfer.planner.memory import cuda_reserve
 from tpinfer.planner.target import Target, card_limit, card_target, host_limit, host_target
 
 
@@ -30,17 +34,37 @@ class Setup:
     options: EngineOptions
     max_num_seqs: int
     has_bfloat16: bool
+    #: The ranks of this one's pipeline stage, and those among them that divide its KV head's tokens.
+    stage_group: Group
+    dcp_group: Group
     started: float = field(default_factory=time.perf_counter)
 
     @property
     def blueprint(self) -> Blueprint:
         return self.family.blueprint
 
+    @property
+    def layout(self) -> Layout:
+        return self.target.layout
+
+    @property
+    def position(self) -> Position:
+        return self.layout.position(self.world.rank)
+
+    @property
+    def part(self) -> Part:
+        return placement.parts(self.blueprint, self.target)[self.world.rank]
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return self.blueprint.cache_spec(self.part, self.max_num_seqs, self.options.kv_cache_dtype)
+
     def prepare_for_engine(self) -> None:
-        """Check that the engine can run this model, and load its processor."""
+        """Check that the engine can run this model, load its processor, and settle the stages."""
         self.world.together(lambda: check_runnable(self.blueprint))
         self.world.together(lambda: self.family.prompter.processor)
-        self.target = _measure_target(self.world, self.options)
+        target = _measure_target(self.world, self.options, self.layout)
+        self.target = replace(target, stages=self.world.on_first(lambda: placement.stages(self.blueprint, target)))
 
     def require_weights_fit(self) -> None:
         def check() -> None:
@@ -55,7 +79,7 @@ class Setup:
         After a warm-up, NCCL and the libraries have taken their memory, so that it need no longer be estimated.
         """
         torch.cuda.empty_cache()
-        measured = torch.cuda.mem_get_info()[0] + held + cuda_reserve(self.world.size)
+        measured = torch.cuda.mem_get_info()[0] + held + self.target.reserve
         limits = tuple(map(min, self.target.limits, self.world.all_gather_object(measured)))
         self.target = replace(self.target, limits=limits)
 
@@ -69,30 +93,40 @@ class Setup:
         """The same checkpoint cut short, with other kernels or another dtype if asked."""
         dtype = self.blueprint.dtype if model_options.dtype == "auto" else getattr(torch, model_options.dtype)
         family = type(self.family)(self.blueprint.first_layers(count, dtype, self.family.extra_plan))
+        self.world.together(lambda: placement.require_possible(family.blueprint, self.layout))
         shorter = replace(self, family=family, model_options=model_options)
         shorter.prepare_for_engine()
         return shorter
 
 
-def set_up(model_options: ModelOptions, options: EngineOptions, max_num_seqs: int = 1) -> Setup:
+def set_up(
+    model_options: ModelOptions, options: EngineOptions, parallel: ParallelOptions, max_num_seqs: int = 1
+) -> Setup:
     started, world = time.perf_counter(), join(model_options)
+    layout = world.together(lambda: parallel.layout(world.size))
     own_bfloat16 = world.device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
     has_bfloat16 = all(world.all_gather_object(own_bfloat16))
-    target = _measure_target(world, options)
+    target = _measure_target(world, options, layout)
     name = world.on_first(lambda: choose_model(model_options, target))
     files = _fetch_settings(world, name, model_options)
     family = world.together(lambda: open_family(files, model_options, has_bfloat16))
-    world.together(lambda: family.blueprint.shares(world.size, world.rank))  # refuses too many ranks
+    world.together(lambda: placement.require_possible(family.blueprint, layout))
     world.on_first(family.blueprint.untie_if_different)
-    return Setup(world, family, target, model_options, options, max_num_seqs, has_bfloat16, started)
+    stage_group, dcp_group = (group_of(world, size, model_options) for size in (layout.tp, layout.dcp))
+    return Setup(
+        world, family, target, model_options, options, max_num_seqs, has_bfloat16, stage_group, dcp_group, started
+    )
 
 
-def _measure_target(world: World, options: EngineOptions) -> Target:
+def _measure_target(world: World, options: EngineOptions, layout: Layout) -> Target:
+    options = world.together(lambda: options.of_rank(world.rank, world.size))
     if world.device.type == "cuda":
-        return card_target(lambda own: world.all_gather_object(card_limit(world.device.index, own)), options)
-    limit = host_limit(world.ranks_on_host, world.ranks_on_host, options)
-    limits, resident = zip(*world.all_gather_object((limit, machine.settled_bytes())))
-    return host_target(limits, max(resident), options)
+        target = card_target(lambda own: world.all_gather_object(card_limit(world.device.index, own)), options)
+    else:
+        limit = host_limit(world.ranks_on_host, world.ranks_on_host, options)
+        limits, resident = zip(*world.all_gather_object((limit, machine.settled_bytes())))
+        target = host_target(limits, max(resident), options)
+    return target.with_layout(layout)
 
 
 def _fetch_settings(world: World, name: str, options: ModelOptions) -> hub.ModelFiles:

@@ -58,7 +58,7 @@ class Transcript:
     def __init__(self, prompter: Prompter, request: Request, sample: int = 0) -> None:
         self.prompter, self.request, self.sample = prompter, request, sample
         prompt = request.prompt
-        is_exact = request.is_structured or prompt.is_raw
+        is_exact = request.grammar is not None or prompt.is_raw
         self.stops = request.sampling.stop or ()
         markers = (*self.stops, *([tool_calls.OPENING] if request.tools else []))
         self.is_thinking = prompt.thinking and prompter.think_ids is not None
@@ -78,7 +78,7 @@ class Transcript:
         token_ids = [] if is_end or token_id is None else [token_id]
         if token_ids and self._switches(token_ids[0]):
             self.is_thinking = not self.is_thinking
-            self.num_to_skip = len(self.prompter.after_thinking) if self.request.is_structured else 0
+            self.num_to_skip = len(self.prompter.after_thinking) if self.request.grammar else 0
             return self._reason([], last=True), ""
         if self.is_thinking:
             return self._reason(token_ids, last), ""

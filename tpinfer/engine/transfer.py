@@ -1,47 +1,42 @@
-"""Sends media that only rank 0 has to the other ranks, from a thread of its own.
-
-gloo matches point-to-point messages apart from collectives, so these can share a group with the steps' agreements.
-"""
+"""Sends media that only one rank has to others. It is for a thread of its own, so that steps go on meanwhile."""
 
 import tempfile
-from collections.abc import Iterable
-from typing import IO, Any
+from collections.abc import Iterable, Sequence
+from typing import IO
 
-import torch.distributed as dist
-
-from tpinfer.distributed.world import World
+from tpinfer.distributed.channels import Channel
 from tpinfer.errors import TpinferError
 from tpinfer.media.source import Source, chunks
 
 
-def send_sources(sources: list[Source], world: World) -> None:
-    """On rank 0. Returns once every rank has them all."""
+def send_sources(sources: list[Source], channels: Sequence[Channel]) -> None:
+    """Returns once every receiver has them all."""
     failures = []
     for source in sources:
         try:
             with source.open() as file:
                 for chunk in chunks(file):
-                    _send_to_all(chunk, world)
+                    _send_to_all(chunk, channels)
         except (OSError, TpinferError) as error:
             failures.append(f"{source.name} could not be read again: {error}")
-        _send_to_all(b"", world)
-        failures += [_receive(rank, world) for rank in range(1, world.size)]
+        _send_to_all(b"", channels)
+        failures += [channel.receive() for channel in channels]
     if failure := next(filter(None, failures), None):
         raise TpinferError(failure)
 
 
-def receive_sources(sources: list[Source], world: World) -> None:
-    """On the other ranks."""
+def receive_sources(sources: list[Source], channel: Channel) -> None:
+    world = channel.world
     for source in sources:
-        incoming, failure = iter(lambda: _receive(0, world), b""), None
+        incoming, failure = iter(channel.receive, b""), None
         try:
             if source.spool is None:  # else a request that shares this source may be reading it
                 source.spool = _spool(incoming)
         except OSError as error:
             failure = f"Rank {world.rank} on {world.host} could not keep {source.name} in TMPDIR: {error.strerror}."
-        for _ in incoming:  # rank 0 sends the rest all the same
+        for _ in incoming:  # the rest is sent all the same
             pass
-        dist.send_object_list([failure], 0, group=world.control_group)
+        channel.send(failure)
 
 
 def _spool(content: Iterable[bytes]) -> IO[bytes]:
@@ -51,12 +46,6 @@ def _spool(content: Iterable[bytes]) -> IO[bytes]:
     return spool
 
 
-def _send_to_all(chunk: bytes, world: World) -> None:
-    for rank in range(1, world.size):
-        dist.send_object_list([chunk], rank, group=world.control_group)
-
-
-def _receive(rank: int, world: World) -> Any:
-    box = [None]
-    dist.recv_object_list(box, rank, group=world.control_group)
-    return box[0]
+def _send_to_all(chunk: bytes, channels: Sequence[Channel]) -> None:
+    for channel in channels:
+        channel.send(chunk)

@@ -1,4 +1,4 @@
-"""Feeds a prompt's features to prefill just in time, with the pieces dealt out among the ranks."""
+"""Feeds a prompt's features to prefill just in time, with the pieces dealt out among the first stage's ranks."""
 
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tpinfer.distributed.world import World
+from tpinfer.distributed.group import Group
 from tpinfer.engine.out_of_memory import naming_out_of_memory
 from tpinfer.errors import TpinferError, reading
 from tpinfer.families.base import Family
@@ -50,8 +50,8 @@ class VisionFeed:
     So a rank holds the pixels of its next piece, the features of its own, and those being read, at any length.
     """
 
-    def __init__(self, family: Family, model: Any, world: World, prompt: Prompt, num_taken: int) -> None:
-        self.family, self.model, self.world, self.visuals = family, model, world, prompt.placed_visuals
+    def __init__(self, family: Family, model: Any, group: Group, prompt: Prompt, num_taken: int) -> None:
+        self.family, self.model, self.group, self.visuals = family, model, group, prompt.placed_visuals
         self.pieces = deque(
             _Piece(v, index, tokens)
             for v, visual in enumerate(self.visuals)
@@ -63,7 +63,7 @@ class VisionFeed:
             self.skip -= self.pieces.popleft().tokens
         self.current = no_features(family, model)
         self.own, self.turn = self.current, 0
-        self.pixels = self._pixels(list(self.pieces)[world.rank :: world.size])
+        self.pixels = self._pixels(list(self.pieces)[group.rank :: group.size])
         self.decoder = ThreadPoolExecutor(1)  # it decodes the next piece while the model runs
         self.upcoming: Future[dict[str, Any] | None] = self.decoder.submit(next, self.pixels, None)
 
@@ -88,32 +88,32 @@ class VisionFeed:
         if self.turn == 0:
             self._encode_round()
         piece = self.pieces.popleft()
-        if self.turn == self.world.rank:
+        if self.turn == self.group.rank:
             features, self.own = self.own, self.current
         else:
             features = self.current.new_empty(piece.tokens, *self.current.shape[1:])
-        self.current, self.skip = self.world.tp.broadcast(features, self.turn)[self.skip :], 0
-        self.turn = (self.turn + 1) % self.world.size
+        self.current, self.skip = self.group.communicator.broadcast(features, self.turn)[self.skip :], 0
+        self.turn = (self.turn + 1) % self.group.size
 
     def _encode_round(self) -> None:
         failure: Exception | None = None
-        if self.world.rank < len(self.pieces):  # a rank with nothing to encode still checks in
-            piece = self.pieces[self.world.rank]
+        if self.group.rank < len(self.pieces):  # a rank with nothing to encode still checks in
+            piece = self.pieces[self.group.rank]
             try:
                 name = self.visuals[piece.visual].media.name
-                with reading(name), naming_out_of_memory("decoding frames", "--max-pixels", self.world):
+                with reading(name), naming_out_of_memory("decoding frames", "--max-pixels", self.group.world):
                     inputs = self.upcoming.result() or {}
                 self.upcoming = self.decoder.submit(next, self.pixels, None)
-                with self.world.patiently(), naming_out_of_memory("the vision tower", "--max-pixels", self.world):
+                with self.group.patiently(), naming_out_of_memory("the vision tower", "--max-pixels", self.group.world):
                     self.own = self._encode(piece, inputs)
             except Exception as error:
                 failure = error
-        self.world.raise_any(failure)
+        self.group.raise_any(failure)
 
     def _encode(self, piece: _Piece, inputs: dict[str, Any]) -> Tensor:
         for key, value in inputs.items():
             if isinstance(value, Tensor):
-                inputs[key] = value.to(self.world.device, self.current.dtype if value.is_floating_point() else None)
+                inputs[key] = value.to(self.group.device, self.current.dtype if value.is_floating_point() else None)
         visual = self.visuals[piece.visual]
         features = self.family.encoder.encode(self.model, visual, inputs)
         if len(features) < piece.tokens or (len(features) > piece.tokens and not visual.samples):

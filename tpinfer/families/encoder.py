@@ -24,6 +24,10 @@ class Encoder:
         """Features of one token: its embedding, and any that are added to later layers."""
         return 1
 
+    def reaches(self, layer: int) -> bool:
+        """Whether features enter at this layer or after it. The embedding comes before the first."""
+        return layer < max(1, self.depth - 1)
+
     def frames(self, visual: Visual, samples: Sequence[Sample]) -> Generator[Tensor]:
         """A picture, or the given frames of a video, each as uint8 [3, height, width]."""
         media: Any = visual.media

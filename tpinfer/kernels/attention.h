@@ -12,7 +12,7 @@ INLINE void attend_block(int format, const float *q, const char *keys, const cha
         for (long i = 0; i < dim; i += 8)
             UNROLL for (int j = 0; j < 4; j++)
                 dots[j] += load8(F32, q, i) * load_some(format, keys, at[MIN(s + j, n - 1)] + i, dim - i);
-        UNROLL for (int j = 0; j < 4; j++) scores[s + j] = total(dots[j]) * scale;
+        UNROLL for (int j = 0; j < 4; j++) scores[s + j] = total(dots[j]) * scale * load_gain(format);
     }
     for (long s = 0; s < n; s++) {
         if (softcap) scores[s] = softcap * tanhf(scores[s] / softcap);
@@ -58,10 +58,11 @@ static void locate(const Paging *paging, long sequence, long first, long n, long
     }
 }
 
-void decode_attention(long format, const char *q, const char *k, const char *v, char *keys, char *values,
+// `format` is that of q and out, and `cached` that of the rest.
+void decode_attention(long format, long cached, const char *q, const char *k, const char *v, char *keys, char *values,
                       const Paging *paging, long batch, long heads, long kv_heads, long slots, long dim, float scale,
-                      long window, float softcap, char *out) {
-    const long group = heads / kv_heads, line = byte_count(format, dim), size = dim + 2;
+                      long window, float softcap, char *out, float *log_sum_exp) {
+    const long group = heads / kv_heads, line = byte_count(cached, dim), size = dim + 2;
     // A context is cut in parts when whole KV heads would not keep the threads evenly busy.
     const long parts = batch * kv_heads % threads ? threads : 1;
     float *states = arena(SUMS, batch * heads * parts * size * sizeof(float));
@@ -79,7 +80,7 @@ void decode_attention(long format, const char *q, const char *k, const char *v, 
         memset(queries, 0, sizeof queries);
 #define STATE(g) (states + ((i * group + g) * parts + part) * size)
         for (long g = 0; g < group; g++) {
-            widen(format, q + (i * group + g) * line, queries[g], dim);
+            widen(format, q + byte_count(format, (i * group + g) * dim), queries[g], dim);
             memset(STATE(g), 0, size * sizeof(float));
             STATE(g)[dim] = -INFINITY;
         }
@@ -88,10 +89,11 @@ void decode_attention(long format, const char *q, const char *k, const char *v, 
             long at[KEYS], n = MIN(KEYS, stop - s);
             locate(paging, row, first + s, n, dim, at);
             for (long t = 0; t < n; t++)
-                for (long ahead = 0; ahead < line; ahead += 64) __builtin_prefetch(v_head + byte_count(format, at[t]) + ahead);
+                for (long ahead = 0; ahead < line; ahead += 64) __builtin_prefetch(v_head + byte_count(cached, at[t]) + ahead);
             for (long g = 0; g < group; g++)
-                if (format == BF16) attend_block(BF16, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
-                else if (format == F16) attend_block(F16, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
+                if (cached == BF16) attend_block(BF16, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
+                else if (cached == F16) attend_block(F16, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
+                else if (cached == FP8) attend_block(FP8, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
                 else attend_block(F32, queries[g], k_head, v_head, at, n, dim, scale, softcap, STATE(g));
         }
     }
@@ -99,12 +101,14 @@ void decode_attention(long format, const char *q, const char *k, const char *v, 
         float *own = states + h * parts * size, merged[dim], top = -INFINITY, mass = 0;
         memset(merged, 0, sizeof merged);
         for (long p = 0; p < parts; p++) top = fmaxf(top, own[p * size + dim]);
-        for (long p = 0; p < parts; p++) mass += own[p * size + dim + 1] * expf(own[p * size + dim] - top);
-        for (long p = 0; p < parts; p++) {
-            float share = expf(own[p * size + dim] - top) / mass;
+        const long filled = paging->lengths[h / heads] ? parts : 0;
+        for (long p = 0; p < filled; p++) mass += own[p * size + dim + 1] * expf(own[p * size + dim] - top);
+        for (long p = 0; p < filled; p++) {
+            float share = expf(own[p * size + dim] - top) / mass * load_gain(cached);
             for (long i = 0; i < dim; i++) merged[i] += share * own[p * size + i];
         }
-        narrow(format, merged, out + h * line, dim);
+        narrow(format, merged, out + byte_count(format, h * dim), dim);
+        if (log_sum_exp) log_sum_exp[h] = top + logf(mass);
     }
 }
 

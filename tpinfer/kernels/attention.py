@@ -11,6 +11,8 @@ from torch.nn.attention.bias import causal_lower_right
 
 #: Keys taken at once where attention goes block by block.
 BLOCK = 1024
+#: An FP8 cache holds E4M3 values, unscaled, as plain bytes. That asks nothing of the card.
+FP8_BYTES, LARGEST_FP8 = torch.uint8, 448.0
 
 
 class Attending(NamedTuple):
@@ -27,6 +29,17 @@ class Paging(NamedTuple):
     lengths: Tensor  # int64 [batch]: its tokens, the new one included
     slots: Tensor  # int64 [batch]: where the new token goes
     page_size: int
+
+
+def as_cached(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys or values, for a cache of that dtype."""
+    if dtype != FP8_BYTES:
+        return x
+    return x.clamp(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn).view(FP8_BYTES)
+
+
+def from_cached(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.view(torch.float8_e4m3fn).to(dtype) if x.dtype == FP8_BYTES else x
 
 
 def read_pages(cached: Tensor, pages: Tensor | slice, length: int, page_size: int) -> Tensor:
@@ -59,6 +72,13 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, how: Attending) -> Tensor:
     else:
         out = _merge_blocks(grouped, keys, values, how, fused=True)
     return out.flatten(0, 1).transpose(0, 1).to(q.dtype)
+
+
+def last_log_sum_exp(q: Tensor, keys: Tensor, how: Attending) -> Tensor:
+    """Of one token's scores. q: [heads, 1, dim]; keys: [kv_heads, context, dim]. Returns [heads]."""
+    keys = keys[:, None, -how.window :].float()
+    grouped = q.unflatten(0, (len(keys), -1)).float()
+    return _masked_block(grouped, keys, keys, keys.shape[2] - 1, how)[1].flatten()
 
 
 def lower_right_attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

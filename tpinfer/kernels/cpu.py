@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpinfer.kernels.attention import Attending, Paging, cpu_multiplies
+from tpinfer.kernels.attention import FP8_BYTES, Attending, Paging, cpu_multiplies
 from tpinfer.kernels.native import FORMATS, call
 from tpinfer.kernels.reference import Experts, Kernels, Unary, token_major
 from tpinfer.kernels.weights import Weight
@@ -170,15 +170,24 @@ class CpuKernels(Kernels):
         return out
 
     def decode_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        paging: Paging,
+        how: Attending,
+        log_sum_exp: Tensor | None = None,
     ) -> Tensor:
         batch, heads, _, dim = q.shape
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out = q.new_empty((batch, 1, heads, dim))
         call(
-            self.library.decode_attention, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), v.data_ptr(),
+            self.library.decode_attention, FORMATS[q.dtype], FORMATS["fp8" if keys.dtype == FP8_BYTES else q.dtype],
+            q.data_ptr(), k.data_ptr(), v.data_ptr(),
             keys.data_ptr(), values.data_ptr(), ctypes.byref(_Paging(paging)), batch, heads, *keys.shape, *how,
-            out.data_ptr(),
+            out.data_ptr(), None if log_sum_exp is None else log_sum_exp.data_ptr(),
         )  # fmt: skip
         return out
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tpinfer.kernels import triton_kernels as tk
-from tpinfer.kernels.attention import Attending, Paging
+from tpinfer.kernels.attention import FP8_BYTES, Attending, Paging
 from tpinfer.kernels.reference import Experts, Kernels, Unary, store, token_major
 from tpinfer.kernels.weights import Weight
 
@@ -74,7 +74,15 @@ class TritonKernels(Kernels):
         return q, k
 
     def decode_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        paging: Paging,
+        how: Attending,
+        log_sum_exp: Tensor | None = None,
     ) -> Tensor:
         store(k, v, keys, values, paging.slots)
         (batch, heads, _, dim), (kv_heads, slots, _) = q.shape, keys.shape
@@ -86,11 +94,12 @@ class TritonKernels(Kernels):
             q.contiguous(), keys, values, paging.page_tables, paging.rows, paging.lengths, outs, masses,
             slots, paging.page_tables.shape[1], how.scale, PAGE=paging.page_size,
             GROUP=group, DIM=dim, WINDOW=how.window, SOFTCAP=how.softcap,
+            FORMAT=(tk.FP8 if keys.dtype == FP8_BYTES else tk.PLAIN).value,
             BG=max(16, next_power_of_2(group)), BD=width,
             BS=64 if width * q.element_size() <= 256 else 16, num_stages=2,
         )  # fmt: skip
         y = q.new_empty((batch, 1, heads, dim))
-        tk.merge_parts[(batch * heads,)](outs, masses, y, DIM=dim, PARTS=parts, BD=width)
+        tk.merge_parts[(batch * heads,)](outs, masses, y, log_sum_exp, DIM=dim, PARTS=parts, BD=width)
         return y
 
 

@@ -26,7 +26,7 @@ SIGNATURES = {
     "experts": "ppllpllppp",
     "rms_norm": "plflplp",
     "rope": "lppllllppl",
-    "decode_attention": "lpppppplllllflfp",
+    "decode_attention": "llpppppplllllflfpp",
     "attend": "lppplflp",
     "delta_step": "lppppppplllllp",
     "all_reduce": "pllllpl",

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpinfer.kernels.attention import Attending, Paging, attend, read_pages
+from tpinfer.kernels.attention import Attending, Paging, attend, from_cached, last_log_sum_exp, read_pages
 from tpinfer.kernels.weights import Weight
 
 Unary = Callable[[Tensor], Tensor]
@@ -66,20 +66,36 @@ class Kernels:
         return out[0].transpose(0, 1)
 
     def decode_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        paging: Paging,
+        how: Attending,
+        log_sum_exp: Tensor | None = None,
     ) -> Tensor:
         """Store one token of each sequence, and attend to its context.
 
         q: [batch, heads, 1, dim]; k, v: [batch, kv_heads, 1, dim]; keys, values: [kv_heads, slots, dim].
-        Returns [batch, 1, heads, dim].
+        All but q are in the cache's dtype. Returns [batch, 1, heads, dim].
+
+        `log_sum_exp`, float32 [batch, heads], is filled in with that of each head's scores. An empty context gives
+        zeros, and a log-sum-exp that leaves them no weight.
         """
         store(k, v, keys, values, paging.slots)
-        outputs = []
-        for query, row, length in zip(q, paging.rows.tolist(), paging.lengths.tolist()):
+        out = torch.zeros_like(q.transpose(1, 2))
+        for index, (row, length) in enumerate(zip(paging.rows.tolist(), paging.lengths.tolist())):
             pages = paging.page_tables[row, : math.ceil(length / paging.page_size)]
-            own_keys, own_values = (read_pages(cached, pages, length, paging.page_size) for cached in (keys, values))
-            outputs.append(attend(query, own_keys, own_values, how))
-        return torch.stack(outputs)
+            own_keys, own_values = (
+                from_cached(read_pages(cached, pages, length, paging.page_size), q.dtype) for cached in (keys, values)
+            )
+            if length:
+                out[index] = attend(q[index], own_keys, own_values, how)
+            if log_sum_exp is not None:
+                log_sum_exp[index] = last_log_sum_exp(q[index], own_keys, how)
+        return out
 
     def delta_step(
         self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, rows: Tensor

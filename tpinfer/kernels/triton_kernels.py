@@ -12,6 +12,14 @@ SORTED = tl.constexpr(2)  # a block of the pairs that chose one expert
 
 
 @triton.jit
+def from_fp8(byte):  # type: ignore[no-untyped-def]
+    """Ampere has no FP8 type. An E4M3 byte, shifted, is the float16 of 1/256 of its value."""
+    wide = byte.to(tl.int32)
+    bits = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def weight_tile(  # type: ignore[no-untyped-def]
     w, scales, rows, ks, mask, K, groups, phase,
     FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr,
@@ -21,10 +29,7 @@ def weight_tile(  # type: ignore[no-untyped-def]
         tile = tl.load(w + rows[None, :] * K + ks[:, None], mask=mask, other=0.0)
     else:
         if FORMAT == FP8:
-            # Ampere has no FP8 type. An E4M3 byte, shifted, is the float16 of 1/256 of its value.
-            byte = tl.load(w + rows[None, :] * K + ks[:, None], mask=mask, other=0).to(tl.int32)
-            bits = ((byte & 0x80) << 8) | ((byte & 0x7F) << 7)
-            values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+            values = from_fp8(tl.load(w + rows[None, :] * K + ks[:, None], mask=mask, other=0))
         else:
             word = tl.load(w + rows[None, :] * (K // 8) + ks[:, None] // 8, mask=mask, other=0)
             values = ((word << (28 - ks[:, None] % 8 * 4)) >> 28).to(tl.float32)
@@ -90,11 +95,19 @@ def grouped_matmul(  # type: ignore[no-untyped-def]
     )
 
 
+@triton.jit
+def cached_tile(pointers, mask, FORMAT: tl.constexpr, DTYPE: tl.constexpr):  # type: ignore[no-untyped-def]
+    tile = tl.load(pointers, mask=mask, other=0)
+    if FORMAT == FP8:
+        tile = from_fp8(tile).to(DTYPE)
+    return tile
+
+
 @triton.jit(do_not_specialize=["table_width"])
 def attend_part(  # type: ignore[no-untyped-def]
     q, keys, values, page_tables, rows, lengths, outs, masses, slots, table_width, scale, PAGE: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
+    FORMAT: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
 ):  # fmt: skip
     """One KV head's queries over one part of a sequence's context. Parts keep a GPU busy at a batch of one."""
     row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -119,13 +132,14 @@ def attend_part(  # type: ignore[no-untyped-def]
         pages = tl.load(page_table + ss // PAGE, mask=ss < end, other=0).to(tl.int64)
         at = (head.to(tl.int64) * slots + pages * PAGE + ss % PAGE)[:, None] * DIM + ds[None, :]
         mask = (ss < end)[:, None] & (ds < DIM)[None, :]
-        scores = tl.dot(queries, tl.trans(tl.load(keys + at, mask=mask, other=0.0)), input_precision="ieee") * scale
+        k = cached_tile(keys + at, mask, FORMAT, q.dtype.element_ty)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP * (2.0 / (1.0 + tl.exp(-2.0 / SOFTCAP * scores)) - 1.0)
         scores = tl.where((ss < end)[None, :], scores, -1e30)
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
-        v = tl.load(values + at, mask=mask, other=0.0)
+        v = cached_tile(values + at, mask, FORMAT, q.dtype.element_ty)
         out = out * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         top, mass = higher, mass * fade + tl.sum(weights, 1)
     mass = tl.maximum(mass, 1e-30)  # a part may be empty
@@ -134,7 +148,9 @@ def attend_part(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def merge_parts(outs, masses, y, DIM: tl.constexpr, PARTS: tl.constexpr, BD: tl.constexpr):  # type: ignore[no-untyped-def]
+def merge_parts(  # type: ignore[no-untyped-def]
+    outs, masses, y, log_sum_exp, DIM: tl.constexpr, PARTS: tl.constexpr, BD: tl.constexpr
+):  # fmt: skip
     head, ds = tl.program_id(0), tl.arange(0, BD)
     parts = head * PARTS + tl.arange(0, PARTS)
     mass = tl.load(masses + parts)
@@ -142,6 +158,8 @@ def merge_parts(outs, masses, y, DIM: tl.constexpr, PARTS: tl.constexpr, BD: tl.
     each = tl.load(outs + parts[:, None] * DIM + ds[None, :], mask=(ds < DIM)[None, :], other=0.0)
     out = tl.sum(each * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(y + head * DIM + ds, out.to(y.dtype.element_ty), mask=ds < DIM)
+    if log_sum_exp is not None:
+        tl.store(log_sum_exp + head, tl.max(mass, 0) + tl.log(tl.sum(weights, 0)))
 
 
 @triton.jit

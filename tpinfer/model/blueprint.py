@@ -1,6 +1,7 @@
 """A model as its config describes it, before any weight is read."""
 
 import copy
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -14,13 +15,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tpinfer import log
 from tpinfer.errors import InputError, first_line, reading
+from tpinfer.kernels.attention import FP8_BYTES
 from tpinfer.kernels.weights import Packing
 from tpinfer.model import checkpoint, internals
 from tpinfer.model.blocks import find_blocks
 from tpinfer.model.cache import CacheSpec
 from tpinfer.model.hub import ModelFiles
 from tpinfer.model.layers import KINDS
-from tpinfer.model.partition import Block, Cut, Share, partition
+from tpinfer.model.partition import Block, Cut, Part, Share, partition
 from tpinfer.model.quantization import read_quantization
 from tpinfer.model.slices import SliceReader
 
@@ -83,6 +85,8 @@ class Blueprint:
         self.quantization = read_quantization(getattr(config, "quantization_config", None))
         self.whole: Blueprint | None = None  # if this has only the first layers of it
         self.skeleton = self.build()
+        #: The skeleton's, by name. A plan looks up every block many times.
+        self.module = functools.cache(self.skeleton.get_submodule)
         self.tied = internals.tied_names(self.skeleton)
         self.ties_checked = False
         self.blocks: list[Block] = find_blocks(self.skeleton, extra_plan)
@@ -97,6 +101,10 @@ class Blueprint:
     @property
     def layers(self) -> int:
         return int(self.config.get_text_config().num_hidden_layers)
+
+    @property
+    def hidden_size(self) -> int:
+        return int(self.config.get_text_config().hidden_size)
 
     def first_layers(self, count: int, dtype: torch.dtype, extra_plan: Mapping[str, str]) -> "Blueprint":
         config = copy.deepcopy(self.config)
@@ -153,23 +161,66 @@ class Blueprint:
         runs = ((slice(start, start + 1024),) for start in range(0, one.shape[0], 1024))
         return not all(torch.equal(reader.view(one, run), reader.view(other, run)) for run in runs)
 
-    def shares(self, ranks: int, rank: int) -> list[Share]:
-        return partition(self.blocks, ranks, rank)
+    @cached_property
+    def layer_list(self) -> str | None:
+        """The name of the list of decoder layers, if all of them are in one."""
+        *blocks, _embedding, _head = self.blocks
+        for name, module in self.skeleton.named_modules():
+            is_list = isinstance(module, torch.nn.ModuleList) and len(module) == self.layers
+            if is_list and all(block.module.startswith(f"{name}.") for block in blocks):
+                return str(name)
+        return None
 
-    def cache_spec(self, ranks: int, rank: int, max_num_seqs: int) -> CacheSpec:
+    def layer_of(self, name: str) -> int | None:
+        """The decoder layer that a module or a parameter is in."""
+        prefix = f"{self.layer_list}."
+        return int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
+
+    def shares(self, part: Part) -> list[Share]:
+        shares = partition(self.blocks, part.tp_size, part.tp_rank)
+        return [share for share in shares if self._is_in(part, share.block.module)]
+
+    def _is_in(self, part: Part, name: str) -> bool:
+        if part.layers is None:
+            return True
+        layer = self.layer_of(name)
+        if layer is None:
+            return part.has_ends or name in self._around_layers
+        return layer in part.layers
+
+    @cached_property
+    def _around_layers(self) -> frozenset[str]:
+        """The decoder's other parameters, such as its final norm. They are small, and every stage has them."""
+        model = self.skeleton
+        ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+        return self._names_of(set(model.get_decoder().parameters()) - ends)
+
+    def _names_of(self, parameters: set[Any]) -> frozenset[str]:
+        named = self.skeleton.named_parameters(remove_duplicate=False)
+        return frozenset(name for name, parameter in named if parameter in parameters)
+
+    def cache_spec(self, part: Part, max_num_seqs: int, kv_cache_dtype: str) -> CacheSpec:
         layers = {}
-        for share in self.shares(ranks, rank):
-            module = self.skeleton.get_submodule(share.block.module)
+        for share in self.shares(part):
+            module = self.module(share.block.module)
             if spec := KINDS[share.block.kind].cache_spec(module, share, self.dtype):
                 layers[module.layer_idx] = spec
-        return CacheSpec(layers, self.dtype, max_num_seqs)
+        return CacheSpec(
+            layers,
+            kv_dtype=FP8_BYTES if kv_cache_dtype == "fp8" else self.dtype,
+            max_num_seqs=max_num_seqs,
+            is_recurrent=any(KINDS[block.kind].is_recurrent for block in self.blocks),
+            dcp_size=part.dcp_size,
+            dcp_rank=part.tp_rank % part.dcp_size,
+        )
 
-    def holdings(self, ranks: int, rank: int) -> dict[str, Holding]:
+    def holdings(self, part: Part) -> dict[str, Holding]:
         """Every parameter of one rank, a tied pair once."""
-        cuts = {name: cut for share in self.shares(ranks, rank) for name, cut in share.cuts().items()}
+        cuts = {name: cut for share in self.shares(part) for name, cut in share.cuts().items()}
         packed = self._packed()
         loaded = [name for name in self.shapes if name not in self.tied and name not in self.unloaded]
-        return {name: self._holding(name, cuts.get(name), name in packed) for name in loaded}
+        own = [name for name in loaded if self._is_in(part, name)]
+        return {name: self._holding(name, cuts.get(name), name in packed) for name in own}
 
     @cached_property
     def unloaded(self) -> frozenset[str]:
@@ -178,13 +229,12 @@ class Blueprint:
             return frozenset()
         model = self.skeleton
         modules = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
-        needed = {parameter for module in modules for parameter in module.parameters()}
-        named = model.named_parameters(remove_duplicate=False)
-        return frozenset(name for name, parameter in named if parameter not in needed)
+        needed = self._names_of({parameter for module in modules for parameter in module.parameters()})
+        return frozenset(self.shapes) - needed
 
     def unsplit_share(self) -> float:
         """Of the language model's parameters, by count."""
-        split = {layout.parameter for block in self.blocks for layout in block.layouts}
+        split = {sharding.parameter for block in self.blocks for sharding in block.shardings}
         own = set(self.skeleton.get_decoder().parameters())
         sizes = {name: parameter.numel() for name, parameter in self.skeleton.named_parameters() if parameter in own}
         return sum(size for name, size in sizes.items() if name not in split) / sum(sizes.values())

@@ -1,13 +1,13 @@
 """The cache's storage: pages of keys and values, and rows of recurrent state. The scheduler decides what goes where."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-#: Tokens in a page. tpinfer's own kernels read pages of any size, and small ones waste the least.
+#: Slots in one rank's part of a page. tpinfer's own kernels read pages of any size, and small ones waste the least.
 PAGE_SIZE = 16
 #: Saved recurrent states beyond one for each running sequence: enough for the places where one turn saves them.
 EXTRA_CHECKPOINTS = 4
@@ -37,9 +37,18 @@ class CacheSpec:
     """
 
     layers: Mapping[int, LayerCacheSpec]
-    dtype: torch.dtype
+    kv_dtype: torch.dtype
     max_num_seqs: int
-    page_size: int = PAGE_SIZE
+    #: Whether any of the model's layers has a state, on whichever stage.
+    is_recurrent: bool
+    #: So many ranks divide each page's tokens, taking one each in turn.
+    dcp_size: int = 1
+    dcp_rank: int = 0
+
+    @property
+    def page_size(self) -> int:
+        """In tokens."""
+        return PAGE_SIZE * self.dcp_size
 
     @property
     def padding_row(self) -> int:
@@ -47,15 +56,24 @@ class CacheSpec:
 
     @property
     def checkpoint_rows(self) -> range:
-        is_recurrent = any(layer.states for layer in self.layers.values())
-        count = self.max_num_seqs + EXTRA_CHECKPOINTS if is_recurrent else 0
+        count = self.max_num_seqs + EXTRA_CHECKPOINTS if self.is_recurrent else 0
         return range(self.padding_row + 1, self.padding_row + 1 + count)
 
     @property
     def bytes_per_page(self) -> int:
         width = sum(layer.kv_heads * layer.head_dim for layer in self.layers.values())
         table_column = (self.padding_row + 1) * torch.int32.itemsize
-        return 2 * width * self.page_size * self.dtype.itemsize + table_column
+        return 2 * width * PAGE_SIZE * self.kv_dtype.itemsize + table_column
+
+    def num_own(self, tokens: int) -> int:
+        """How many of a sequence's first tokens this rank keeps."""
+        return len(range(self.dcp_rank, tokens, self.dcp_size))
+
+    def slot(self, pages: Sequence[int], token: int) -> int | None:
+        """Where a sequence's token goes, or None if another rank keeps it."""
+        own_index, owner = divmod(token, self.dcp_size)
+        page_index, offset = divmod(own_index, PAGE_SIZE)
+        return pages[page_index] * PAGE_SIZE + offset if owner == self.dcp_rank else None
 
     def num_pages(self, tokens: int) -> int:
         return math.ceil(tokens / self.page_size)
@@ -77,8 +95,8 @@ class Cache:
         rows = spec.checkpoint_rows.stop
         for index, layer in spec.layers.items():
             if layer.kv_heads:
-                shape = (layer.kv_heads, spec.page_size, layer.head_dim)
-                self.kv[index] = [torch.zeros(shape, dtype=spec.dtype, device=device) for _ in "kv"]
+                shape = (layer.kv_heads, PAGE_SIZE, layer.head_dim)
+                self.kv[index] = [torch.zeros(shape, dtype=spec.kv_dtype, device=device) for _ in "kv"]
             self.states[index] = [torch.zeros(rows, *own.shape, dtype=own.dtype, device=device) for own in layer.states]
         self._start_page_tables(0)
 
@@ -87,9 +105,18 @@ class Cache:
         tensors = [tensor for layer in (*self.kv.values(), *self.states.values()) for tensor in layer]
         return sum(tensor.nbytes for tensor in tensors) + self.page_tables.nbytes
 
+    @property
+    def padding_slot(self) -> int:
+        return self.num_pages * PAGE_SIZE
+
+    def slot(self, pages: Sequence[int], token: int) -> int:
+        """Every rank writes every token, and those that are not its own go to the padding."""
+        slot = self.spec.slot(pages, token)
+        return self.padding_slot if slot is None else slot
+
     def resize(self, num_pages: int) -> None:
         """Keeps the pages that remain. One tensor at a time, so that it needs little more than the larger size."""
-        slots = (num_pages + 1) * self.spec.page_size
+        slots = (num_pages + 1) * PAGE_SIZE
         for pair in self.kv.values():
             for index, old in enumerate(pair):
                 kept = min(slots, old.shape[1])
@@ -113,7 +140,7 @@ class Cache:
     def copy_page(self, source: int, target: int) -> None:
         for pair in self.kv.values():
             for tensor in pair:
-                paged = tensor.unflatten(1, (-1, self.spec.page_size))
+                paged = tensor.unflatten(1, (-1, PAGE_SIZE))
                 paged[:, target] = paged[:, source]
 
     def copy_state(self, source: int | None, target: int) -> None:

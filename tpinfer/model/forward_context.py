@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tpinfer.distributed.communicator import Communicator
 from tpinfer.kernels import Kernels
 from tpinfer.kernels.attention import Paging
 from tpinfer.model.cache import Cache
@@ -35,8 +36,9 @@ class ForwardContext:
     #: A prefill step's, or a decode step's. The runner sets it before each forward pass.
     layout: PrefillLayout | Paging
 
-    def __init__(self, cache: Cache, kernels: Kernels) -> None:
-        self.cache, self.kernels = cache, kernels
+    def __init__(self, cache: Cache, kernels: Kernels, dcp: Communicator, most_heads: int) -> None:
+        """`dcp` has the ranks that divide this one's KV head. None of them has more than `most_heads` query heads."""
+        self.cache, self.kernels, self.dcp, self.most_heads = cache, kernels, dcp, most_heads
 
     # What Transformers calls on a cache. Positions are always passed in and no mask is built, so lengths do not matter.
 

@@ -15,7 +15,9 @@ from tpinfer.errors import InputError
 from tpinfer.model import internals
 from tpinfer.model.blueprint import Blueprint, Holding
 from tpinfer.model.checkpoint import Piece
+from tpinfer.model.partition import Part
 from tpinfer.model.slices import SliceReader
+from tpinfer.model.stage import empty_other_layers
 
 #: GPTQ writers store a symmetric zero point as 7 or as 8, eight to a word. Both mean that 8 stands for zero.
 SYMMETRIC_ZEROS = (0x77777777, 0x88888888 - 2**32)
@@ -23,10 +25,10 @@ SYMMETRIC_ZEROS = (0x77777777, 0x88888888 - 2**32)
 ALIGNMENT = 256
 
 
-def load_share(blueprint: Blueprint, ranks: int, rank: int, device: torch.device) -> Any:
+def load_share(blueprint: Blueprint, part: Part, device: torch.device) -> Any:
     """The model with this rank's slices in place of whole parameters. `prepare_model` makes it usable."""
     pieces, reader, model = blueprint.pieces, SliceReader(device), blueprint.build()
-    holdings = blueprint.holdings(ranks, rank)
+    holdings = blueprint.holdings(part)
     progress = log.Progress("Loading weights", sum(holding.bytes for holding in holdings.values()), "B")
     for (name, holding), (values, own_scales) in zip(holdings.items(), _allocate(list(holdings.values()), device)):
         scales = torch.empty(holding.scale_shape, dtype=torch.float32)
@@ -41,11 +43,14 @@ def load_share(blueprint: Blueprint, ranks: int, rank: int, device: torch.device
             setattr(model.get_submodule(owner), f"{leaf}_packing", holding.packing)
         progress.advance(holding.bytes)
     progress.close()
-    for name in blueprint.unloaded:  # empty, and of as many axes, since the patches tell modules apart by that
+    # What it lacks is empty, and of as many axes, since the patches tell modules apart by that.
+    for name in blueprint.shapes.keys() - holdings.keys():
         shape, dtype = blueprint.shapes[name]
         internals.set_parameter(model, name, torch.empty([0] * max(1, len(shape)), dtype=dtype))
     for second, first in blueprint.tied.items():
         internals.set_parameter(model, second, model.get_parameter(first))
+    if part.layers is not None:
+        empty_other_layers(model.get_submodule(blueprint.layer_list), part.layers)
     for name, buffer in model.named_buffers():
         if name in pieces:
             buffer.copy_(reader.view(pieces[name][0].values))

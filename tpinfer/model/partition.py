@@ -1,11 +1,10 @@
 """What each rank owns. Pure: the loader and the planner both read it, so an estimate cannot drift from a load."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
-
-from tpinfer.errors import InputError
 
 #: Widths are cut at multiples of this, which keeps rows aligned for vector loads and packed words whole.
 ALIGNMENT = 16
@@ -14,7 +13,7 @@ Kind = Literal["attention", "linear_attention", "mlp", "experts", "vocabulary"]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Sharding:
     """How one dimension of a parameter is made up: segments in order, each with so many elements for every unit.
 
     A fused [q, k, v] projection with heads of 128 is (("units", 128), ("groups", 128), ("groups", 128)).
@@ -33,7 +32,7 @@ class Block:
     module: str
     units: int
     groups: int
-    layouts: tuple[Layout, ...]
+    shardings: tuple[Sharding, ...]
     #: The module whose output is a partial sum.
     output: str
 
@@ -63,15 +62,31 @@ class Share:
     groups: range
 
     def cuts(self) -> dict[str, Cut]:
-        return {layout.parameter: self._cut(layout) for layout in self.block.layouts}
+        return {sharding.parameter: self._cut(sharding) for sharding in self.block.shardings}
 
-    def _cut(self, layout: Layout) -> Cut:
+    def _cut(self, sharding: Sharding) -> Cut:
         spans, offset = [], 0
-        for axis, size in layout.segments:
+        for axis, size in sharding.segments:
             own = getattr(self, axis)
             spans.append(range(offset + own.start * size, offset + own.stop * size))
             offset += getattr(self.block, axis) * size
-        return Cut(layout.dim, tuple(spans))
+        return Cut(sharding.dim, tuple(spans))
+
+
+@dataclass(frozen=True)
+class Part:
+    """Which part of a model a rank has."""
+
+    tp_size: int = 1
+    tp_rank: int = 0
+    #: A pipeline stage's, or None for all of them.
+    layers: range | None = None
+    dcp_size: int = 1
+
+    @property
+    def has_ends(self) -> bool:
+        """The vision tower, the embedding and the head, which are all on the first stage."""
+        return self.layers is None or self.layers.start == 0
 
 
 def split(count: int, ranks: int, rank: int) -> range:
@@ -100,8 +115,7 @@ def most_ranks(blocks: Sequence[Block]) -> int:
 
 
 def partition(blocks: Sequence[Block], ranks: int, rank: int) -> list[Share]:
-    if ranks > (most := most_ranks(blocks)):
-        raise InputError(f"This model has {most} query heads, so it runs on 1 to {most} ranks, not {ranks}.")
+    """For up to `most_ranks` ranks."""
     shares, turn = [], 0
     for block in blocks:
         if block.has_heads:
@@ -113,3 +127,25 @@ def partition(blocks: Sequence[Block], ranks: int, rank: int) -> list[Share]:
             shares.append(Share(block, split(block.units, ranks, (rank - turn) % ranks), range(0)))
             turn += block.units % ranks
     return shares
+
+
+def cut_stages(layer_bytes: Sequence[int], end_bytes: int, capacities: Sequence[int]) -> tuple[range, ...]:
+    """Consecutive layers for each stage. The fullest is as empty as it can be, then the next fullest, and so on.
+
+    The first stage also has `end_bytes`. Every stage gets a layer.
+    """
+    reach = [0, *itertools.accumulate(layer_bytes)]
+    # By the number of layers that are placed: how full the stages are so far, fullest first, and their layers.
+    best: dict[int, tuple[list[float], tuple[range, ...]]] = {0: ([], ())}
+    for stage, capacity in enumerate(capacities):
+        extra, later_stages = 0 if stage else end_bytes, len(capacities) - stage - 1
+        earlier, best = best, {}
+        for stop in range(stage + 1, len(reach) - later_stages):
+            choices = [
+                (sorted([*fullness, (extra + reach[stop] - reach[start]) / capacity], reverse=True), start)
+                for start, (fullness, _) in earlier.items()
+                if start < stop
+            ]
+            fullness, start = min(choices)
+            best[stop] = fullness, (*earlier[start][1], range(start, stop))
+    return best[len(layer_bytes)][1]

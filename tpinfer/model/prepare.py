@@ -52,6 +52,6 @@ def _refusal(blueprint: Blueprint) -> str | None:
     if declared != sorted(block.kind for block in blueprint.blocks if block.has_heads):
         return "layers other than causal attention"
     for block in blueprint.blocks:
-        if why := KINDS[block.kind].refusal(blueprint.skeleton.get_submodule(block.module), text):
+        if why := KINDS[block.kind].refusal(blueprint.module(block.module), text):
             return why
     return None

@@ -40,7 +40,7 @@ class Quantization:
             for name, module in model.named_modules()
             if module in decoder and type(module) is nn.Linear
         }
-        names.update(layout.parameter for block in blocks if block.kind == "experts" for layout in block.layouts)
+        names.update(own.parameter for block in blocks if block.kind == "experts" for own in block.shardings)
         return {name for name in names if not any(re.search(pattern, name) for pattern in self.skipped)}
 
 

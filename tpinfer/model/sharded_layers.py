@@ -48,14 +48,6 @@ def join_ranks(model: Any, shares: Sequence[Share], tp: Communicator) -> None:
     model.generate = _agreeing(model, tp)
 
 
-def all_reduce_shapes(model: Any, shares: Sequence[Share], tokens: int, logit_rows: int) -> list[tuple[int, int]]:
-    """Of one forward pass, in order."""
-    *layers, _, head = shares
-    embedding_width = model.get_input_embeddings().weight.shape[1]
-    hidden = model.config.get_text_config().hidden_size
-    return [(tokens, embedding_width), *[(tokens, hidden)] * len(layers), (logit_rows, head.block.units)]
-
-
 def _summed(forward: Callable[..., Tensor], tp: Communicator) -> Callable[..., Tensor]:
     return lambda *inputs: tp.all_reduce(forward(*inputs))
 

@@ -2,6 +2,7 @@
 
 from tpinfer.options.base import Options, flag, option, refuse_unknown, suggestion, switch
 from tpinfer.options.engine import ConcurrencyOptions, EngineOptions, ModelOptions
+from tpinfer.options.parallel import ParallelOptions
 from tpinfer.options.request import (
     CallOptions,
     MediaOptions,
@@ -20,6 +21,7 @@ __all__ = [
     "MediaOptions",
     "ModelOptions",
     "Options",
+    "ParallelOptions",
     "PartOptions",
     "RequestOptions",
     "Sampling",

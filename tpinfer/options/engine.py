@@ -1,9 +1,11 @@
 """Options that hold for as long as the model is loaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from tpinfer.errors import InputError
+from tpinfer.log import plural
 from tpinfer.options import parsers
 from tpinfer.options.base import Options, option, switch
 from tpinfer.options.parsers import count, fraction, name, one_of, positive, token_count
@@ -28,13 +30,16 @@ class ModelOptions(Options):
 class EngineOptions(Options):
     """Memory and speed"""
 
-    gpu_memory: float | None = option(parsers.gibibytes, "GIB", "the most memory that a rank may use, on CPU too")
+    gpu_memory: tuple[float, ...] | None = option(
+        parsers.card_sizes, "GIB", "the most memory that a rank may use, on CPU too; or one for each: 24,24,12"
+    )
     gpu_memory_utilization: float | None = option(fraction, "F", "the same, as a fraction of the card's total")
     skip_memory_check: bool = switch("run although the plan says that the job does not fit")
     max_model_len: int | None = option(
         parsers.token_count_or_auto, "TOKENS", "limit on prompt plus answer, and what the plan reserves"
     )
     max_total_tokens: int | None = option(token_count, "TOKENS", "most tokens in the KV cache, over all requests")
+    kv_cache_dtype: str = option(parsers.kv_cache_dtype, "auto|fp8", "fp8 halves a 16-bit KV cache", "auto")
     max_num_batched_tokens: int | None = option(token_count, "N", "tokens in a prefill step (GPU 2048, CPU 512)")
     enforce_eager: bool = switch("use no CUDA graphs, nor their counterpart on CPU")
     limit_mm_per_prompt: Mapping[str, int] | None = option(
@@ -48,6 +53,17 @@ class EngineOptions(Options):
                 f"--max-model-len {self.max_model_len:,} is more than --max-total-tokens {self.max_total_tokens:,}, "
                 "so the cache could not hold one such request."
             )
+
+    def of_rank(self, rank: int, ranks: int) -> Self:
+        """With that rank's memory alone. A list that is shorter than the ranks is one node's, and holds for each."""
+        if not self.gpu_memory:
+            return self
+        if ranks % len(self.gpu_memory):
+            raise InputError(
+                f"--gpu-memory lists {len(self.gpu_memory)} sizes for {plural(ranks, 'rank')}. "
+                "Give one size, or one for each rank. A decimal has a point, as in 23.5."
+            )
+        return replace(self, gpu_memory=(self.gpu_memory[rank % len(self.gpu_memory)],))
 
 
 @dataclass(frozen=True, kw_only=True)

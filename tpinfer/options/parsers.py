@@ -95,6 +95,19 @@ def gibibytes(value: Any) -> float:
     return positive(match[1]) / {"G": 1, "M": 1024}[match[2].upper()] if match else positive(value)
 
 
+def card_sizes(value: Any) -> tuple[float, ...]:
+    """One size, or one for each rank."""
+    sizes = value if isinstance(value, list | tuple) else str(value).split(",")
+    try:
+        return tuple(map(gibibytes, sizes or [0]))
+    except ValueError:
+        raise ValueError("a number above 0, or one for each rank, as in 24,24,12") from None
+
+
+def kv_cache_dtype(value: Any) -> str:
+    return one_of("auto", "fp8")("fp8" if value == "fp8_e4m3" else value)
+
+
 def token_count(value: Any) -> int:
     """As vLLM reads it: 32k is 32,000, and 32K is 32,768."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):

@@ -1,21 +1,24 @@
 """What would make a job fit, or how much more would. Every figure given has been planned and found to fit."""
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
 
 from tpinfer.errors import DoesNotFit
 from tpinfer.families.remarks import shown_text
-from tpinfer.log import plural, size_text
+from tpinfer.log import size_text
 from tpinfer.media import Clip, Sample
 from tpinfer.media.base import Stretch, even_times
 from tpinfer.model.partition import most_ranks
 from tpinfer.planner.case import Case, largest
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.memory import Plan
+from tpinfer.planner.placement import possible_layouts, refusal
 from tpinfer.planner.video_budget import fullest
 
 SMALLEST_PIXELS = 32 * 32
+OFFERED_LAYOUTS = 2
 
 
 def require_fit(case: Case) -> Plan:
@@ -53,10 +56,8 @@ def shortfalls(case: Case, plan: Plan) -> list[str]:
 
 def _remedies(case: Case, plan: Plan) -> list[str]:
     lines = _more_of_each_card(case)
-    for ranks in range(1, most_ranks(case.family.blueprint.blocks) + 1) if plan.job.answer_tokens else ():
-        if replace(case, target=case.target.with_ranks(ranks)).plan().fits:
-            lines.append(f"It fits on {plural(ranks, 'GPU' if case.target.cuda else 'rank')}.")
-            break
+    if plan.job.answer_tokens:
+        lines += [*_other_layouts(case), *_more_ranks(case), *_smaller_cache(case)]
     if count := largest(1, case.max_num_seqs - 1, lambda count: replace(case, max_num_seqs=count)):
         lines.append(f"It fits with --max-num-seqs {count}.")
     if not _with_context(case, 2).plan().fits:  # the weights alone are too much
@@ -93,6 +94,27 @@ def _remedies(case: Case, plan: Plan) -> list[str]:
     if not case.visuals and not case.options.max_model_len:
         lines.append(_longest_context(case))
     return lines
+
+
+def _other_layouts(case: Case) -> list[str]:
+    """On the same ranks. The fewest replicas and stages come first."""
+    layouts = possible_layouts(case.family.blueprint, case.target.ranks)
+    fitting = (layout.flags for layout in layouts if case.with_layout(layout).plan().fits)
+    return [f"It fits with {flags}." for flags in itertools.islice(fitting, OFFERED_LAYOUTS)]
+
+
+def _more_ranks(case: Case) -> list[str]:
+    blueprint = case.family.blueprint
+    for tp in range(1, most_ranks(blueprint.blocks) + 1):
+        layout = replace(case.target.layout, tp=tp)
+        if not refusal(blueprint, layout) and case.with_layout(layout).plan().fits:
+            return [f"It fits on {layout.described(case.target.noun)}."]
+    return []
+
+
+def _smaller_cache(case: Case) -> list[str]:
+    fits = replace(case, options=replace(case.options, kv_cache_dtype="fp8")).plan().fits
+    return ["It fits with --kv-cache-dtype fp8."] if fits else []
 
 
 def _more_of_each_card(case: Case) -> list[str]:
@@ -142,10 +164,18 @@ def _with_context(case: Case, tokens: int) -> Case:
     return replace(case, prompt=0, options=replace(case.options, max_model_len=tokens, max_total_tokens=None))
 
 
+def longest_context(case: Case) -> int:
+    """Of text, or 0."""
+    return largest(2, _model_context(case), lambda tokens: _with_context(case, tokens)) or 0
+
+
+def _model_context(case: Case) -> int:
+    return context_limit(case.family, replace(case.options, max_model_len=None, max_total_tokens=None))[0]
+
+
 def _longest_context(case: Case) -> str:
-    limit, _ = context_limit(case.family, replace(case.options, max_model_len=None, max_total_tokens=None))
-    tokens = largest(2, limit, lambda tokens: _with_context(case, tokens))
-    whole = ", all that the model has" if tokens == limit else ""
+    tokens = longest_context(case)
+    whole = ", all that the model has" if tokens == _model_context(case) else ""
     return f"The longest context of text that fits is {tokens:,} tokens{whole}."
 
 

@@ -11,6 +11,7 @@ from tpinfer.families.compose import compose
 from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.visuals import describe_one
+from tpinfer.layout import Layout
 from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.job import size_job
 from tpinfer.planner.memory import Plan, make_plan
@@ -41,6 +42,9 @@ class Case:
     @property
     def videos(self) -> list[Visual]:
         return [visual for visual in self.visuals if visual.samples]
+
+    def with_layout(self, layout: Layout) -> "Case":
+        return replace(self, target=self.target.with_layout(layout))
 
     def with_media(self, changed: Sequence[Visual], change: Callable[[Visual], tuple[Any, Any]]) -> "Case":
         """`change` gives the new media and options for each of `changed`. The rest are not described again."""

@@ -5,9 +5,9 @@ import os
 from tpinfer import log
 from tpinfer.families import open_family
 from tpinfer.model.hub import fetch_settings
-from tpinfer.model.partition import most_ranks
 from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
 from tpinfer.planner.case import Case
+from tpinfer.planner.placement import refusal
 from tpinfer.planner.target import Target
 
 GPU_MODELS = ("Qwen/Qwen3-VL-30B-A3B-Thinking", "Qwen/Qwen3-VL-4B-Instruct", "Qwen/Qwen3-VL-2B-Instruct")
@@ -34,4 +34,4 @@ def choose_model(options: ModelOptions, target: Target) -> str:
 def _holds(name: str, options: ModelOptions, target: Target) -> bool:
     family = open_family(fetch_settings(name, None, with_code=False), options)
     case = Case(family, target, EngineOptions(max_model_len=CONTEXT), RequestOptions(), prompt=0)
-    return target.ranks <= most_ranks(family.blueprint.blocks) and case.plan().fits
+    return not refusal(family.blueprint, target.layout) and case.plan().fits

@@ -26,6 +26,7 @@ class Job:
     visuals: tuple[Visual, ...] = ()
     max_num_seqs: int = 1
     graphs: bool = True
+    kv_cache_dtype: str = "auto"
 
 
 def max_num_batched_tokens(options: EngineOptions, cuda: bool) -> int:
@@ -75,4 +76,5 @@ def size_job(
         visuals=tuple(visuals),
         max_num_seqs=max_num_seqs,
         graphs=not options.enforce_eager,
+        kv_cache_dtype=options.kv_cache_dtype,
     )

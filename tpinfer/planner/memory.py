@@ -1,29 +1,29 @@
 """Each rank's peak memory. Weights and the cache are exact; benchmarks/memory.py checks the estimates."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Visual
 from tpinfer.log import MIB
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.cache import PAGE_SIZE, CacheSpec
+from tpinfer.model.cache import CacheSpec
 from tpinfer.model.layers import KINDS
 from tpinfer.model.layers.base import Workload
-from tpinfer.model.partition import Share
+from tpinfer.model.partition import Part, Share
 from tpinfer.planner.job import Job
-from tpinfer.planner.target import CUDA_CONTEXT_BYTES, Target
+from tpinfer.planner.placement import parts
+from tpinfer.planner.target import Target
 
 #: What recorded decode steps may hold, on a GPU and on the CPU.
 GRAPH_POOL_BYTES, TAPE_BYTES = 256 * MIB, 16 * MIB
-#: cuBLAS and Triton workspaces and the allocator's rounding; then NCCL's buffers.
-CUDA_WORKSPACE_BYTES, NCCL_BYTES = 512 * MIB, 384 * MIB
 #: The share of a card that a growing cache leaves free, against fragmentation and errors in the estimates.
 HELD_BACK = 0.05
 #: Rows of logits that are sampled at once, and what sorting and summing takes for each of their tokens.
 SAMPLED_ROWS, SAMPLING_BYTES = 16, 48
+#: Of a chunk's hidden states, as they enter and leave a pipeline stage.
+HIDDEN_COPIES = 4
 #: On CPU: library code that is paged in by running, thread stacks, and the allocator's slack.
 HOST_RUNTIME_BYTES = 80 * MIB
 #: The part of the checkpoint that is mapped while loading.
@@ -32,6 +32,10 @@ HOST_LOADING_BYTES = 96 * MIB
 
 @dataclass(frozen=True)
 class RankPlan:
+    replica: int
+    stage: int
+    first_layer: int
+    layers: int
     heads: int
     kv_heads: int
     experts: int
@@ -89,66 +93,70 @@ class Plan:
 class _Shard:
     """What follows from the model and the rank alone."""
 
-    rank: int
+    part: Part
     shares: list[Share]
     weight_bytes: int
     cache: CacheSpec
 
 
-@functools.lru_cache(maxsize=256)
-def _shard(blueprint: Blueprint, ranks: int, rank: int, max_num_seqs: int, tied: int) -> _Shard:
+@functools.lru_cache(maxsize=4096)
+def _shard(blueprint: Blueprint, part: Part, max_num_seqs: int, kv_cache_dtype: str, tied: int) -> _Shard:
     """`tied` counts the tied parameters, so that finding a pair to differ gives a new plan."""
-    weight_bytes = sum(holding.bytes for holding in blueprint.holdings(ranks, rank).values())
-    return _Shard(rank, blueprint.shares(ranks, rank), weight_bytes, blueprint.cache_spec(ranks, rank, max_num_seqs))
+    weight_bytes = sum(holding.bytes for holding in blueprint.holdings(part).values())
+    return _Shard(part, blueprint.shares(part), weight_bytes, blueprint.cache_spec(part, max_num_seqs, kv_cache_dtype))
 
 
 def make_plan(family: Family, job: Job, target: Target) -> Plan:
     blueprint = family.blueprint
     shards = [
-        _shard(blueprint, target.ranks, rank, job.max_num_seqs, len(blueprint.tied)) for rank in range(target.ranks)
+        _shard(blueprint, part, job.max_num_seqs, job.kv_cache_dtype, len(blueprint.tied))
+        for part in parts(blueprint, target)
     ]
-    for graph_bytes in (GRAPH_POOL_BYTES if target.cuda else TAPE_BYTES, 0) if job.graphs else (0,):
-        ranks = tuple(
-            _rank_plan(family, job, target, shard, graph_bytes, limit) for shard, limit in zip(shards, target.limits)
-        )
-        if all(rank.spare_bytes >= 0 for rank in ranks):
-            break
+    ranks = tuple(_rank_plan(family, job, target, shard, rank) for rank, shard in enumerate(shards))
+    if any(rank.spare_bytes < 0 for rank in ranks):
+        ranks = tuple(replace(rank, graph_bytes=0) for rank in ranks)
     more_pages = min(_growth_bytes(rank, target) // shard.cache.bytes_per_page for rank, shard in zip(ranks, shards))
-    return Plan(job, target, ranks, kv_capacity=job.num_slots + max(0, more_pages) * PAGE_SIZE)
+    return Plan(job, target, ranks, kv_capacity=job.num_slots + max(0, more_pages) * shards[0].cache.page_size)
 
 
 def _growth_bytes(rank: RankPlan, target: Target) -> int:
     return rank.spare_bytes - (int(HELD_BACK * rank.limit_bytes) if target.cuda else 0)
 
 
-def cuda_reserve(ranks: int) -> int:
-    return CUDA_CONTEXT_BYTES + CUDA_WORKSPACE_BYTES + (NCCL_BYTES if ranks > 1 else 0)
-
-
-def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, graph_bytes: int, limit: int) -> RankPlan:
-    attention = next(share for share in shard.shares if share.block.kind == "attention")
+def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, rank: int) -> RankPlan:
+    attention = next((share for share in shard.shares if share.block.kind == "attention"), None)
     experts = next((share for share in shard.shares if share.block.kind == "experts"), None)
-    down = experts.block.layouts[1].parameter if experts else ""
+    down = experts.block.shardings[1].parameter if experts else ""
     kv_bytes = shard.cache.bytes(job.num_slots)
-    activations = _activation_bytes(family, job, target.cuda, shard.shares)
-    vision = _vision_bytes(family, job, target, shard.rank)
-    if target.cuda:
-        reserve = cuda_reserve(target.ranks)
-    else:
-        reserve = target.resident + max(HOST_RUNTIME_BYTES, HOST_LOADING_BYTES - kv_bytes - activations - vision)
+    activations = _activation_bytes(family, job, target, shard)
+    vision = _vision_bytes(family, job, target, shard.part)
+    reserve = target.reserve
+    if not target.cuda:
+        reserve += max(HOST_RUNTIME_BYTES, HOST_LOADING_BYTES - kv_bytes - activations - vision)
+    position, layers = target.layout.position(rank), shard.part.layers or range(family.blueprint.layers)
     return RankPlan(
-        heads=len(attention.units),
-        kv_heads=len(attention.groups),
+        replica=position.replica,
+        stage=position.stage,
+        first_layer=layers.start,
+        layers=len(layers),
+        heads=len(attention.units) if attention else 0,
+        kv_heads=len(attention.groups) if attention else 0,
         experts=family.blueprint.shapes[down][0][0] if experts else 0,
         expert_width=experts.cuts()[down].length if experts else 0,
         weight_bytes=shard.weight_bytes,
         kv_bytes=kv_bytes,
         activation_bytes=activations,
         vision_bytes=vision,
-        graph_bytes=graph_bytes,
+        graph_bytes=_graph_bytes(target, shard.part) if job.graphs else 0,
         reserve_bytes=reserve,
-        limit_bytes=limit,
+        limit_bytes=target.limits[rank],
     )
+
+
+def _graph_bytes(target: Target, part: Part) -> int:
+    """A pipeline's first stage records its layers and its head apart."""
+    recordings = 2 if part.has_ends and target.layout.pp > 1 else 1
+    return recordings * (GRAPH_POOL_BYTES if target.cuda else TAPE_BYTES)
 
 
 def _step_tokens(job: Job, own_tokens: int) -> int:
@@ -156,33 +164,36 @@ def _step_tokens(job: Job, own_tokens: int) -> int:
     return job.max_num_batched_tokens if job.max_num_seqs > 1 else min(job.max_num_batched_tokens, own_tokens)
 
 
-def _activation_bytes(family: Family, job: Job, cuda: bool, shares: Sequence[Share]) -> int:
+def _activation_bytes(family: Family, job: Job, target: Target, shard: _Shard) -> int:
     """One prefill step in its widest block, and the logits."""
-    text, item = family.config.get_text_config(), family.blueprint.dtype.itemsize
-    work = Workload(text, _step_tokens(job, job.prompt_tokens or job.num_slots), job.num_slots, item, cuda)
+    blueprint, text = family.blueprint, family.config.get_text_config()
+    item, tokens = blueprint.dtype.itemsize, _step_tokens(job, job.prompt_tokens or job.num_slots)
+    context_copies = 3 if target.layout.dcp > 1 else 2 if job.kv_cache_dtype == "fp8" else 1
+    work = Workload(text, tokens, job.num_slots, item, target.cuda, context_copies)
     widest = max(
-        KINDS[share.block.kind].activation_bytes(
-            family.blueprint.skeleton.get_submodule(share.block.module), share, work
-        )
-        for share in shares
+        KINDS[share.block.kind].activation_bytes(blueprint.module(share.block.module), share, work)
+        for share in shard.shares
     )
-    residual = work.tokens * text.hidden_size * (5 * item + 4)
+    residual = tokens * text.hidden_size * (5 * item + 4)
+    between_stages = tokens * text.hidden_size * item * HIDDEN_COPIES if target.layout.pp > 1 else 0
     logits = text.vocab_size * (job.max_num_seqs * 2 * item + min(job.max_num_seqs, SAMPLED_ROWS) * SAMPLING_BYTES)
-    return widest + residual + logits
+    return widest + residual + between_stages + (logits if shard.part.has_ends else 0)
 
 
-def _vision_bytes(family: Family, job: Job, target: Target, rank: int) -> int:
+def _vision_bytes(family: Family, job: Job, target: Target, part: Part) -> int:
     """The largest piece inside the vision tower, and the features that wait for their chunk."""
-    if not job.visuals:
+    if not job.visuals or not family.encoder.reaches(part.layers.start if part.layers else 0):
         return 0
     row = family.encoder.depth * family.config.get_text_config().hidden_size * family.blueprint.dtype.itemsize
+    chunk_bytes = 3 * _step_tokens(job, sum(visual.num_tokens for visual in job.visuals)) * row
+    if not part.has_ends:
+        return chunk_bytes
     piece_tokens = max(max(visual.pieces) for visual in job.visuals)
-    chunk_tokens = _step_tokens(job, sum(visual.num_tokens for visual in job.visuals))
     # Pieces are dealt in turn. A reused prefix can shift the deal, so any rank may get any piece.
-    dealt = [visual for visual in job.visuals for _ in visual.pieces][rank :: target.ranks]
+    dealt = [visual for visual in job.visuals for _ in visual.pieces][part.tp_rank :: part.tp_size]
     own = {id(visual): visual for visual in (dealt if job.max_num_seqs == 1 else job.visuals)}.values()
     tower = max((_piece_bytes(family, visual, target.cuda) for visual in own), default=0)
-    return tower + (2 * piece_tokens + 3 * chunk_tokens) * row
+    return tower + 2 * piece_tokens * row + chunk_bytes
 
 
 def _piece_bytes(family: Family, visual: Visual, cuda: bool) -> int:

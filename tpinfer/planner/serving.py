@@ -46,9 +46,11 @@ class LargestRequest:
         whole, why = context_limit(self.case.family, replace(self.case.options, max_model_len=None))
         shorter = f" ({why} is {whole:,})" if self.context < whole else ""
         picture = f", with pictures and frames of {self.side}x{self.side} pixels" if self.side else ""
+        replicas = self.case.target.layout.dp
+        each = f", on each of {replicas} replicas" if replicas > 1 else ""
         return (
             f"Planned for requests of up to {self.context:,} tokens{shorter}{picture}. "
-            f"{self.case.max_num_seqs:,} run at once, in a cache of up to {self.kv_capacity:,} tokens."
+            f"{self.case.max_num_seqs:,} run at once, in a cache of up to {self.kv_capacity:,} tokens{each}."
         )
 
     @property

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from tpinfer.distributed import driver, machine
+from tpinfer.layout import Layout
 from tpinfer.log import GIB, MIB
 from tpinfer.options import EngineOptions
 
 #: What a CUDA context holds before torch allocates anything.
 CUDA_CONTEXT_BYTES = 512 * MIB
+#: cuBLAS and Triton workspaces and the allocator's rounding; then NCCL's buffers, for each group that a rank is in.
+CUDA_WORKSPACE_BYTES, NCCL_BYTES = 512 * MIB, 384 * MIB
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,40 @@ class Target:
     pooled: int = 0
     #: On GPUs, what the limits would be without --gpu-memory-utilization.
     uncapped: tuple[int, ...] = ()
+    #: None for tensor parallelism over all the ranks.
+    given_layout: Layout | None = None
+    #: Each stage's layers, once a job has settled them. Until then they follow from the limits.
+    stages: tuple[range, ...] = ()
+    #: With equally many ranks on each.
+    nodes: int = 1
 
     @property
     def ranks(self) -> int:
         return len(self.limits)
 
-    def with_ranks(self, ranks: int) -> "Target":
+    @property
+    def layout(self) -> Layout:
+        return self.given_layout or Layout(self.ranks)
+
+    @property
+    def noun(self) -> str:
+        return "GPU" if self.cuda else "rank"
+
+    @property
+    def reserve(self) -> int:
+        """What each rank holds beside the model, its cache and its activations."""
+        if not self.cuda:
+            return self.resident
+        group_sizes = {self.ranks, self.layout.tp, self.layout.dcp} - {1}
+        return CUDA_CONTEXT_BYTES + CUDA_WORKSPACE_BYTES + NCCL_BYTES * len(group_sizes)
+
+    def with_layout(self, layout: Layout) -> "Target":
+        """If it has another number of ranks, each is like the smallest of these."""
+        target, ranks = replace(self, given_layout=layout, stages=()), layout.size
+        if ranks == self.ranks:
+            return target
         limits = (self.pooled // ranks if self.pooled else min(self.limits),) * ranks
-        return replace(self, limits=limits, uncapped=(min(self.uncapped),) * ranks if self.uncapped else ())
+        return replace(target, limits=limits, uncapped=(min(self.uncapped),) * ranks if self.uncapped else ())
 
     def scaled(self, factor: float) -> "Target":
         """With --gpu-memory-utilization so many times as large."""
@@ -46,7 +75,9 @@ def card_target(measure: Callable[[EngineOptions], Sequence[int]], options: Engi
 
 
 def capped(free: int, total: int, options: EngineOptions) -> int:
-    caps = (options.gpu_memory or 0) * GIB, (options.gpu_memory_utilization or 0) * total
+    """`options` are one rank's."""
+    [gibibytes] = options.gpu_memory or [0]
+    caps = gibibytes * GIB, (options.gpu_memory_utilization or 0) * total
     return int(min([free, *filter(None, caps)]))
 
 

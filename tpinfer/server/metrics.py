@@ -1,12 +1,13 @@
 """What /metrics shows. The names and labels are vLLM's, so that its dashboards and autoscalers work."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 
-from tpinfer.engine.core import Core
+from tpinfer.engine.reports import Load
 from tpinfer.engine.results import Result
 
 SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 2.5, 5)]
@@ -14,9 +15,11 @@ TOKENS = [base * 10**power for power in range(7) for base in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, model: str, core: Core, kv_capacity: int, num_open: Callable[[], int]) -> None:
-        """`num_open` counts the requests that have been let in and have not ended."""
-        self.core, self.registry = core, CollectorRegistry()
+    def __init__(
+        self, model: str, loads: Callable[[], list[Load]], kv_capacity: int, num_open: Callable[[], int]
+    ) -> None:
+        """`loads` and `kv_capacity` are each replica's. `num_open` counts the requests that have been let in."""
+        self.loads, self.registry = loads, CollectorRegistry()
         self.labels = {"model_name": model, "engine": "0"}
 
         def metric(kind: Any, name: str, meaning: str, **settings: Any) -> Any:
@@ -27,7 +30,7 @@ class Metrics:
         waiting = metric(Gauge, "num_requests_waiting", "Requests being prepared, or waiting for a place.")
         waiting.set_function(lambda: max(0, num_open() - self._num_running()))
         usage = metric(Gauge, "kv_cache_usage_perc", "The share of the cache that running requests hold, up to 1.")
-        usage.set_function(lambda: min(1, self._held_tokens() / kv_capacity))
+        usage.set_function(lambda: min(1, statistics.mean(load.held_tokens for load in loads()) / kv_capacity))
         self.prompt_tokens = metric(Counter, "prompt_tokens", "Tokens in the prompts of finished requests.")
         self.generation_tokens = metric(Counter, "generation_tokens", "Tokens generated.")
         self.cache_queries = metric(Counter, "prefix_cache_queries", "Prompt tokens looked for in the cache.")
@@ -48,7 +51,7 @@ class Metrics:
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         preemptions = CounterMetricFamily("vllm:num_preemptions", "Sequences put back.", labels=list(self.labels))
-        preemptions.add_metric(list(self.labels.values()), self.core.scheduler.num_preemptions)
+        preemptions.add_metric(list(self.labels.values()), sum(load.num_preemptions for load in self.loads()))
         yield preemptions
 
     def record(self, result: Result, seconds: float) -> None:
@@ -63,8 +66,4 @@ class Metrics:
             self.successes.labels(**self.labels, finished_reason=reason).inc()
 
     def _num_running(self) -> int:
-        return len(self.core.scheduler.running)
-
-    def _held_tokens(self) -> int:
-        cache = self.core.scheduler.cache
-        return max(0, cache.pool.num_pages - cache.pool.num_free) * cache.page_size
+        return sum(load.num_running for load in self.loads())

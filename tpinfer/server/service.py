@@ -35,9 +35,9 @@ class Service:
     """It belongs to the event loop's thread."""
 
     def __init__(self, client: Client, preparer: Preparer, options: ServerOptions, kv_capacity: int) -> None:
-        self.core, self.world, self.detokenizer = client.core, client.world, client.detokenizer
+        self.engine, self.world, self.detokenizer = client.first_stage, client.world, client.detokenizer
         self.preparer, self.options, self.started_at = preparer, options, int(time.time())
-        self.metrics = Metrics(preparer.names[0], self.core, kv_capacity, lambda: self.num_open)
+        self.metrics = Metrics(preparer.names[0], self.engine.loads, kv_capacity, lambda: self.num_open)
         #: A thread for each open request, since any of them may be waiting for a URL.
         self.workers = ThreadPoolExecutor(2 * options.max_num_queued_reqs)
         self.mailboxes: dict[int, Mailbox] = {}
@@ -100,13 +100,13 @@ class Service:
         call = next(self.call_numbers)
         mailbox = self.mailboxes[call] = Mailbox(arrived_at, set(range(len(requests))))
         for number, request in enumerate(requests):
-            self.core.add(RequestId(call, number), request)
+            self.engine.add(RequestId(call, number), request)
         try:
             yield mailbox
         finally:
             del self.mailboxes[call]
             for number in mailbox.unfinished:
-                self.core.abort(RequestId(call, number))
+                self.engine.abort(RequestId(call, number))
 
     def deliver(self, outputs: list[StepOutput]) -> None:
         now = time.monotonic()

@@ -25,6 +25,10 @@ def enough_layers(family: Family) -> int:
     return max(2, *(types.index(kind) + 1 for kind in types))
 
 
+def _worst(by_replica: list[list[Stage]]) -> list[Stage]:
+    return [max(same, key=lambda stage: (not stage.agrees, stage.error)) for same in zip(*by_replica)]
+
+
 class Checker:
     def __init__(self, whole: Setup, layers: int, request: Request) -> None:
         self.whole, self.layers, self.request = whole, layers, request
@@ -34,21 +38,22 @@ class Checker:
 
     def run(self, setup: Setup, timed: bool = False) -> list[Stage]:
         with closing(Client(setup)) as client:
-            trace = trace_fast(client, self.request)
-            if timed and setup.world.broadcast_object(bool(trace.logits.isfinite().all())):
+            traces = [trace_fast(client, replace(self.request, replica=own)) for own in range(setup.layout.dp)]
+            if timed and setup.world.broadcast_object(bool(traces[0].logits.isfinite().all())):
                 self._time(client)
-        return setup.world.on_first(lambda: self._against_stock(setup, trace))
+        return setup.world.on_first(lambda: _worst([self._against_stock(setup, trace) for trace in traces]))
 
     def _against_stock(self, setup: Setup, trace: Trace) -> list[Stage]:
         family, dtype = setup.family, setup.blueprint.dtype
+        has_fp8_cache = setup.options.kv_cache_dtype == "fp8"
         self.reference = self.reference or load_reference(setup.blueprint, torch.float32)
         exact = run_stock(family, self.reference, self.request.prompt, trace)
-        stages = compare(family, trace, exact)
+        stages = compare(family, trace, exact, None, has_fp8_cache)
         if dtype == torch.float32 or all(stage.agrees for stage in stages):
             return stages
         log.note(f"Measuring how far stock Transformers itself strays in {setup.blueprint.dtype_name}")
         rounded = run_stock(family, load_reference(setup.blueprint, dtype), self.request.prompt, trace)
-        return compare(family, trace, exact, rounded)
+        return compare(family, trace, exact, rounded, has_fp8_cache)
 
     def _time(self, client: Client) -> None:
         endless = replace(self.request, sampling=replace(self.request.sampling, ignore_eos=True, temperature=0))

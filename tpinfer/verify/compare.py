@@ -15,6 +15,8 @@ from tpinfer.verify.trace import DECODED, Trace, stage_names
 
 #: Relative error that is always allowed in one stage. A wrong slice or kernel gives tens of percent.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+#: For attention over an FP8 cache, which rounds each key and value by up to 6%.
+FP8_CACHE_TOLERANCE = 0.15
 #: Above that, a stage may stray this many times as far as stock does in the same dtype.
 STOCK_FACTOR = 2
 #: The vision tower is one stage of many layers, so more rounding gathers in it.
@@ -84,15 +86,20 @@ def _stock_features(family: Family, model: Any, prompt: Prompt, dtype: torch.dty
     return torch.cat(pieces)
 
 
-def compare(family: Family, trace: Trace, exact: StockRun, rounded: StockRun | None = None) -> list[Stage]:
+def compare(
+    family: Family, trace: Trace, exact: StockRun, rounded: StockRun | None, has_fp8_cache: bool
+) -> list[Stage]:
     """`exact` is stock in float32, and `rounded` is stock in the fast path's dtype."""
     labels, usual = stage_names(family.blueprint), TOLERANCE[family.blueprint.dtype]
     fast = {name: torch.cat(parts) for name, parts in trace.outputs.items()} | {HEAD: trace.logits}
     if trace.features is not None:
         fast[VISION] = trace.features
+    cached = {block.output for block in family.blueprint.blocks if block.kind == "attention" and has_fp8_cache}
     stages = []
     for name, expected in exact.outputs.items():
         label, tolerance = labels.get(name, name), usual * (VISION_FACTOR if name == VISION else 1)
+        if name in cached:
+            tolerance = FP8_CACHE_TOLERANCE
         if name in exact.chosen_experts:
             chosen = torch.cat([ids for ids, _ in trace.routing[name]])
             agreeing = (chosen[:, :, None] == exact.chosen_experts[name][:, None]).any(-1)

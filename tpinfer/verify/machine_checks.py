@@ -118,9 +118,9 @@ def check_all_reduce(world: World) -> tuple[float, dict[str, float]]:
     microseconds, wrong = {}, 0.0
     for label, size, repeats in ALL_REDUCES:
         pattern = torch.arange(size // 4, device=world.device, dtype=torch.int32).remainder_(251).float()
-        total = world.tp.all_reduce(pattern * (world.rank + 1))
+        total = world.communicator.all_reduce(pattern * (world.rank + 1))
         wrong = max(wrong, float((total != pattern * sum(range(world.size + 1))).float().mean()))
-        microseconds[label] = _seconds(world.tp.all_reduce, total.zero_(), repeats) * 1e6
+        microseconds[label] = _seconds(world.communicator.all_reduce, total.zero_(), repeats) * 1e6
     return max(world.all_gather_object(wrong)), microseconds
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,11 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tpinfer.engine.batches import PrefillBatch
 from tpinfer.engine.client import Client
-from tpinfer.engine.core import Core
+from tpinfer.engine.first_stage import FirstStage
+from tpinfer.engine.reports import Report
 from tpinfer.engine.requests import Request
+from tpinfer.engine.roles import take_role
+from tpinfer.engine.runner import Runner
 from tpinfer.engine.sequence import RequestId
-from tpinfer.engine.vision import VisionFeed
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.layers import KINDS
 
@@ -50,20 +54,42 @@ def stage_names(blueprint: Blueprint) -> dict[str, str]:
 
 
 def trace_fast(client: Client, request: Request) -> Trace:
-    """On every rank. Only rank 0 gets the logits."""
-    runner, prompt, forced = client.core.runner, request.prompt, _forcing_the_end(request)
+    """Every rank calls it. Rank 0 gets the whole trace, of the request's replica."""
+    setup, runner, forced = client.setup, client.role.runner, _forcing_the_end(request)
     decoded = forced.positions.max() + 1 + np.arange(DECODED)
     trace = Trace(np.hstack([forced.positions, np.tile(decoded, (len(forced.positions), 1))]))
     with ExitStack() as hooks:
-        for name in stage_names(runner.family.blueprint):
+        for name in stage_names(setup.blueprint).keys() & {share.block.output for share in runner.shares}:
             hooks.enter_context(runner.model.get_submodule(name).register_forward_hook(partial(trace.record, name)))
-        trace.logits = _logits(client, replace(forced, graphs=False))
-    if request.graphs and runner.can_replay:  # hooks do not fire in a replay, so graphs are a stage of their own
+        features = hooks.enter_context(_keeping_features(runner))
+        logits = _logits(client, replace(forced, graphs=False))
+    trace.features = torch.cat(features) if features else None
+    is_witness = setup.position.replica == request.replica and setup.position.tp_rank == 0
+    trace, *later_stages = filter(None, setup.world.all_gather_object(trace if is_witness else None))
+    for later in later_stages:
+        trace.outputs |= later.outputs
+        trace.routing |= later.routing
+    trace.logits = logits
+    # Hooks do not fire in a replay, so graphs are a stage of their own.
+    if request.graphs and any(setup.world.all_gather_object(runner.can_replay)):
         trace.graph_logits = _logits(client, forced)
-    if prompt.visuals:
-        with torch.inference_mode(), closing(VisionFeed(runner.family, runner.model, runner.world, prompt, 0)) as feed:
-            trace.features = feed.take(int(prompt.is_media.sum())).float().cpu()
     return trace
+
+
+@contextmanager
+def _keeping_features(runner: Runner) -> Iterator[list[Tensor]]:
+    """Those that prefill is given. They come from no one module, so no hook sees them."""
+    kept: list[Tensor] = []
+
+    def prefill(batch: PrefillBatch, features: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
+        kept.extend(own.float().cpu() for own in features)
+        return Runner.prefill(runner, batch, features, hidden)
+
+    vars(runner)["prefill"] = prefill
+    try:
+        yield kept
+    finally:
+        del vars(runner)["prefill"]
 
 
 def _forcing_the_end(request: Request) -> Request:
@@ -80,11 +106,13 @@ def _forcing_the_end(request: Request) -> Request:
 
 def _logits(client: Client, request: Request) -> Tensor:
     """From a core of its own, which has no prefix to reuse."""
-    with closing(Core(client.core.runner, CHUNK, safer_dtypes=[])) as core:
-        core.add(RequestId(0, 0), request)
-        while not core.outbox or not core.outbox[-1].is_last:
-            core.step()
-    last = core.outbox[-1]
+    with closing(take_role(client.setup, client.role.runner, CHUNK)) as role:
+        if isinstance(role, FirstStage) and client.world.rank == 0:
+            role.add(RequestId(0, 0), request)
+        report = Report()
+        while not report.outputs:
+            report = role.step(lambda output: output.is_last, everywhere=True)
+    [last] = report.outputs
     if last.error:
         raise last.error
     rows = last.completions[0].forced_logits

@@ -1,16 +1,17 @@
 """Causal attention, cut at whole heads, with its keys and values in pages."""
 
 import copy
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tpinfer.kernels.attention import BLOCK, Attending, Paging, read_pages
+from tpinfer.kernels.attention import BLOCK, Attending, Paging, as_cached, from_cached, read_pages
 from tpinfer.model import internals
-from tpinfer.model.cache import LayerCacheSpec
-from tpinfer.model.forward_context import ForwardContext
+from tpinfer.model.cache import PAGE_SIZE, LayerCacheSpec
+from tpinfer.model.forward_context import ForwardContext, Span
 from tpinfer.model.layers.base import (
     LayerKind,
     ModulePlan,
@@ -20,7 +21,8 @@ from tpinfer.model.layers.base import (
     refuse_to_cut,
     row_parallel_child,
 )
-from tpinfer.model.partition import Block, Layout, Share
+from tpinfer.model.layers.divided_context import attend_together, whole_context
+from tpinfer.model.partition import Block, Sharding, Share
 
 #: The name under which Transformers finds `_attend` and `_window`.
 IMPLEMENTATION = "tpinfer"
@@ -48,17 +50,17 @@ class Attention(LayerKind):
         query, kv = ("units", dim), ("groups", dim)
         if "qkv_proj" in inputs:
             kv_heads = (module.qkv_proj.out_features // dim - heads) // 2
-            layouts = column_parallel(f"{name}.qkv_proj", module.qkv_proj, query, kv, kv)
+            shardings = column_parallel(f"{name}.qkv_proj", module.qkv_proj, query, kv, kv)
         else:
             kv_heads = module.k_proj.out_features // dim
             if module.v_proj.out_features != kv_heads * dim:
                 refuse_to_cut(name, module, "its keys and values differ in size")
             # A query head may be wider than `dim`, where it carries an output gate.
-            layouts = column_parallel(f"{name}.q_proj", module.q_proj, ("units", module.q_proj.out_features // heads))
-            layouts += column_parallel(f"{name}.k_proj", module.k_proj, kv)
-            layouts += column_parallel(f"{name}.v_proj", module.v_proj, kv)
-        layouts.append(Layout(f"{name}.{out}.weight", 1, (("units", dim),)))
-        return Block("attention", name, heads, kv_heads, tuple(layouts), f"{name}.{out}")
+            shardings = column_parallel(f"{name}.q_proj", module.q_proj, ("units", module.q_proj.out_features // heads))
+            shardings += column_parallel(f"{name}.k_proj", module.k_proj, kv)
+            shardings += column_parallel(f"{name}.v_proj", module.v_proj, kv)
+        shardings.append(Sharding(f"{name}.{out}.weight", 1, (("units", dim),)))
+        return Block("attention", name, heads, kv_heads, tuple(shardings), f"{name}.{out}")
 
     def resize(self, module: Any, share: Share) -> None:
         heads, kv_heads = len(share.units), len(share.groups)
@@ -100,7 +102,7 @@ class Attention(LayerKind):
         kv_width = len(share.groups) * module.head_dim
         per_feature = 4 * work.itemsize if work.cuda else 3 * work.itemsize + 12  # float32 copies on CPU
         projections = work.tokens * (local_width(share) + kv_width) * per_feature
-        gathered_pages = 2 * work.context_tokens * kv_width * work.itemsize
+        gathered_pages = 2 * work.context_copies * work.context_tokens * kv_width * work.itemsize
         window = getattr(work.text_config, "sliding_window", None) or work.context_tokens
         is_masked = window < work.context_tokens or getattr(work.text_config, "attn_logit_softcapping", None)
         scores = 3 * 4 * work.tokens * len(share.units) * max(BLOCK, work.tokens) if is_masked else 0
@@ -121,15 +123,44 @@ def _attend(
     context: ForwardContext = module.forward_context
     how = Attending(scaling or q.shape[-1] ** -0.5, attention_mask or 0, softcap or 0.0)
     layout, (keys, values) = context.layout, context.cache.kv[module.layer_idx]
+    k, v = as_cached(k, keys.dtype), as_cached(v, keys.dtype)
     if isinstance(layout, Paging):
-        return context.kernels.decode_attention(q, k, v, keys, values, layout, how), None
+        return _decode(context, q, k, v, keys, values, layout, how), None
     keys.index_copy_(1, layout.slots, k[0])
     values.index_copy_(1, layout.slots, v[0])
-    outputs, page_size = [], context.cache.spec.page_size
-    for span in layout.spans:
-        own_keys, own_values = (read_pages(cached, span.pages, span.length, page_size) for cached in (keys, values))
-        outputs.append(context.kernels.attend(q[0, :, span.tokens], own_keys, own_values, how))
+    outputs = [
+        context.kernels.attend(q[0, :, span.tokens], *_read_context(context, keys, values, span, q.dtype), how)
+        for span in layout.spans
+    ]
     return torch.cat(outputs)[None], None
+
+
+def _read_context(
+    context: ForwardContext, keys: Tensor, values: Tensor, span: Span, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    length = math.ceil(span.length / context.dcp.size)
+    keys, values = (from_cached(read_pages(own, span.pages, length, PAGE_SIZE), dtype) for own in (keys, values))
+    if context.dcp.size > 1:
+        keys, values = whole_context(keys, values, span.length, context.dcp)
+    return keys, values
+
+
+def _decode(
+    context: ForwardContext,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    paging: Paging,
+    how: Attending,
+) -> Tensor:
+    own_how = how._replace(window=how.window // context.dcp.size)
+
+    def attend(queries: Tensor, log_sum_exp: Tensor | None = None) -> Tensor:
+        return context.kernels.decode_attention(queries, k, v, keys, values, paging, own_how, log_sum_exp)
+
+    return attend(q) if context.dcp.size == 1 else attend_together(q, context.most_heads, attend, context.dcp)
 
 
 def _window(local_size: int | None = None, **_: Any) -> int | None:

@@ -10,7 +10,7 @@ from torch import nn
 from tpinfer.errors import InputError
 from tpinfer.model.cache import LayerCacheSpec
 from tpinfer.model.forward_context import ForwardContext
-from tpinfer.model.partition import Block, Layout, Share
+from tpinfer.model.partition import Block, Sharding, Share
 
 #: A module's part of the model's `tp_plan`: for each child, "colwise" or "rowwise" in some form.
 ModulePlan = Mapping[str, str]
@@ -25,6 +25,8 @@ class Workload:
     context_tokens: int
     itemsize: int
     cuda: bool
+    #: Of one layer's keys and values, while they are gathered, widened and put in order.
+    context_copies: int = 1
 
 
 class LayerKind:
@@ -32,6 +34,8 @@ class LayerKind:
     label: str
     #: Its names in a config's `layer_types`.
     layer_types: tuple[str, ...] = ()
+    #: Whether it keeps a state that cannot be rewound.
+    is_recurrent = False
 
     def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
         return False
@@ -64,9 +68,9 @@ def refuse_to_cut(name: str, module: nn.Module, why: str) -> NoReturn:
     raise InputError(f"tpinfer cannot split {type(module).__name__} ({name}): {why}.")
 
 
-def column_parallel(name: str, module: nn.Module, *segments: Any) -> list[Layout]:
+def column_parallel(name: str, module: nn.Module, *segments: Any) -> list[Sharding]:
     """A layer split by output features: its weight's rows, and its bias."""
-    return [Layout(f"{name}.{parameter}", 0, segments) for parameter, _ in module.named_parameters()]
+    return [Sharding(f"{name}.{parameter}", 0, segments) for parameter, _ in module.named_parameters()]
 
 
 def row_parallel_child(name: str, module: nn.Module, plan: ModulePlan) -> str:
@@ -78,4 +82,4 @@ def row_parallel_child(name: str, module: nn.Module, plan: ModulePlan) -> str:
 
 def local_width(share: Share) -> int:
     """The features that this rank feeds to the block's last projection."""
-    return share.cuts()[share.block.layouts[-1].parameter].length
+    return share.cuts()[share.block.shardings[-1].parameter].length

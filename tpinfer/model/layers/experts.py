@@ -9,7 +9,7 @@ from tpinfer import log
 from tpinfer.kernels import Kernels, Weight
 from tpinfer.model import internals
 from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, local_width, refuse_to_cut
-from tpinfer.model.partition import Block, Layout, Share, width_unit
+from tpinfer.model.partition import Block, Sharding, Share, width_unit
 
 
 class Experts(LayerKind):
@@ -23,11 +23,11 @@ class Experts(LayerKind):
             refuse_to_cut(name, module, "its experts are not plain gated MLPs without bias")
         width = module.down_proj.shape[2]
         unit = width_unit(width)
-        layouts = (
-            Layout(f"{name}.gate_up_proj", 1, (("units", unit), ("units", unit))),  # [experts, 2 * width, hidden]
-            Layout(f"{name}.down_proj", 2, (("units", unit),)),  # [experts, hidden, width]
+        shardings = (
+            Sharding(f"{name}.gate_up_proj", 1, (("units", unit), ("units", unit))),  # [experts, 2 * width, hidden]
+            Sharding(f"{name}.down_proj", 2, (("units", unit),)),  # [experts, hidden, width]
         )
-        return Block("experts", name, width // unit, 0, layouts, name)
+        return Block("experts", name, width // unit, 0, shardings, name)
 
     def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
         hidden, top_k = work.text_config.hidden_size, getattr(work.text_config, "num_experts_per_tok", 8)

@@ -15,7 +15,7 @@ from tpinfer.model import internals
 from tpinfer.model.cache import LayerCacheSpec, StateSpec
 from tpinfer.model.forward_context import ForwardContext, Span
 from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, column_parallel
-from tpinfer.model.partition import Block, Layout, Share
+from tpinfer.model.partition import Block, Sharding, Share
 
 #: Tokens that Transformers' chunked delta rule takes at once.
 RULE_CHUNK = 64
@@ -24,6 +24,7 @@ RULE_CHUNK = 64
 class LinearAttention(LayerKind):
     label = "linear attention"
     layer_types = ("linear_attention",)
+    is_recurrent = True
 
     def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
         return bool(plan) and hasattr(module, "in_proj_qkv")
@@ -31,7 +32,7 @@ class LinearAttention(LayerKind):
     def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
         """Value heads share key heads as query heads share KV heads, so the same split serves, state included."""
         key, value = ("groups", module.head_k_dim), ("units", module.head_v_dim)
-        layouts = [Layout(f"{name}.{parameter}", 0, (("units", 1),)) for parameter in ("A_log", "dt_bias")]
+        shardings = [Sharding(f"{name}.{parameter}", 0, (("units", 1),)) for parameter in ("A_log", "dt_bias")]
         for child, segments in {
             "in_proj_qkv": (key, key, value),
             "conv1d": (key, key, value),
@@ -39,10 +40,10 @@ class LinearAttention(LayerKind):
             "in_proj_a": (("units", 1),),
             "in_proj_b": (("units", 1),),
         }.items():
-            layouts += column_parallel(f"{name}.{child}", getattr(module, child), *segments)
-        layouts.append(Layout(f"{name}.out_proj.weight", 1, (("units", module.head_v_dim),)))
+            shardings += column_parallel(f"{name}.{child}", getattr(module, child), *segments)
+        shardings.append(Sharding(f"{name}.out_proj.weight", 1, (("units", module.head_v_dim),)))
         heads, key_heads = module.num_v_heads, module.num_k_heads
-        return Block("linear_attention", name, heads, key_heads, tuple(layouts), f"{name}.out_proj")
+        return Block("linear_attention", name, heads, key_heads, tuple(shardings), f"{name}.out_proj")
 
     def resize(self, module: Any, share: Share) -> None:
         module.num_v_heads, module.num_k_heads = len(share.units), len(share.groups)

@@ -13,7 +13,7 @@ from tpinfer.model.layers.base import (
     refuse_to_cut,
     row_parallel_child,
 )
-from tpinfer.model.partition import Block, Layout, Share, width_unit
+from tpinfer.model.partition import Block, Sharding, Share, width_unit
 
 
 class Mlp(LayerKind):
@@ -30,14 +30,14 @@ class Mlp(LayerKind):
             is_planned = parameter.split(".")[0] in plan
             if not is_planned and value.shape == (width,) and width != down.out_features:
                 refuse_to_cut(name, module, f"{parameter} spans its whole width")
-        layouts = []
+        shardings = []
         for child in sorted(plan.keys() - {out}):
             halves = 2 if child == "gate_up_proj" else 1
             if getattr(module, child).out_features != halves * width:
                 refuse_to_cut(name, module, f"{child} is not as wide as {out} expects")
-            layouts += column_parallel(f"{name}.{child}", getattr(module, child), *[("units", unit)] * halves)
-        layouts.append(Layout(f"{name}.{out}.weight", 1, (("units", unit),)))
-        return Block("mlp", name, width // unit, 0, tuple(layouts), f"{name}.{out}")
+            shardings += column_parallel(f"{name}.{child}", getattr(module, child), *[("units", unit)] * halves)
+        shardings.append(Sharding(f"{name}.{out}.weight", 1, (("units", unit),)))
+        return Block("mlp", name, width // unit, 0, tuple(shardings), f"{name}.{out}")
 
     def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
         return work.tokens * local_width(share) * 3 * work.itemsize

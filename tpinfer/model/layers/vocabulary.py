@@ -10,5 +10,5 @@ class Vocabulary(LayerKind):
     label = "vocabulary"
 
     def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
-        layouts = column_parallel(name, module, ("units", 1))
-        return Block("vocabulary", name, len(module.weight), 0, tuple(layouts), name)
+        shardings = column_parallel(name, module, ("units", 1))
+        return Block("vocabulary", name, len(module.weight), 0, tuple(shardings), name)

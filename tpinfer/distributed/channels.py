@@ -1,0 +1,103 @@
+"""Python objects between two ranks. gloo matches these apart from collectives, so they share the control group."""
+
+import pickle
+import threading
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tpinfer.distributed.world import World
+from tpinfer.errors import TpinferError
+
+
+class Channel:
+    """Both ends have the same tag. A send blocks until the other end receives."""
+
+    def __init__(self, world: World, peer: int, tag: int = 0) -> None:
+        self.world, self.peer, self.tag = world, peer, tag
+
+    def send(self, message: Any) -> None:
+        self.send_pickled(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def send_pickled(self, pickled: bytes) -> None:
+        for tensor in (torch.tensor([len(pickled)]), torch.frombuffer(bytearray(pickled), dtype=torch.uint8)):
+            dist.send(tensor, self.peer, self.world.control_group, self.tag)
+
+    def receive(self) -> Any:
+        size = torch.zeros(1, dtype=torch.long)
+        dist.recv(size, self.peer, self.world.control_group, self.tag)
+        pickled = bytearray(int(size))
+        dist.recv(torch.frombuffer(pickled, dtype=torch.uint8), self.peer, self.world.control_group, self.tag)
+        return pickle.loads(pickled)
+
+
+class Connection:
+    """A channel with a thread for each direction, so that a send never waits and messages travel during a step.
+
+    Each message that arrives goes to `deliver`, or else waits for `receive`. The last is None, once either end closes.
+    """
+
+    def __init__(self, channel: Channel, deliver: Callable[[Any], None] | None = None) -> None:
+        self.channel, self.world, self.peer = channel, channel.world, channel.peer
+        self.arrived: SimpleQueue[Any] = SimpleQueue()
+        self.deliver = deliver or self.arrived.put
+        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.threads = [
+            threading.Thread(target=self._watched, args=(job,), daemon=True)
+            for job in (self._send_all, self._receive_all)
+        ]
+        self.world.connections.append(self)
+        for thread in self.threads:
+            thread.start()
+
+    def send(self, message: Any) -> None:
+        self.jobs.put(partial(self.channel.send_pickled, pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+
+    def send_with(self, job: Callable[[], None]) -> None:
+        """`job` sends on the channel itself, in its turn. For what is too large to hold in memory."""
+        self.jobs.put(job)
+
+    def receive(self) -> Any:
+        message = self._wait(self.arrived.get)
+        if message is None:
+            raise has_left(self.peer)
+        return message
+
+    def close(self) -> None:
+        """Returns once the other end has had everything."""
+        if self in self.world.connections:
+            self.world.connections.remove(self)
+            self.jobs.put(None)
+            for thread in self.threads:
+                self._wait(thread.join)
+
+    def _wait(self, call: Callable[[], Any]) -> Any:
+        return self.world.wait_for(f"from {self.peer}", range(self.peer, self.peer + 1), call)
+
+    def _send_all(self) -> None:
+        for job in iter(self.jobs.get, None):
+            job()
+        self.channel.send(None)
+
+    def _receive_all(self) -> None:
+        for message in iter(self.channel.receive, None):
+            self.deliver(message)
+        self.jobs.put(None)
+        self.deliver(None)
+
+    def _watched(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            watchdog = self.world.watchdog
+            if watchdog and not watchdog.closed.is_set():
+                watchdog.check_neighbours()
+                watchdog.explain(error)
+
+
+def has_left(rank: int) -> TpinferError:
+    return TpinferError(f"Rank {rank} has left while the others wait for it. Every rank must make the same calls.")

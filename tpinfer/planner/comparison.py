@@ -1,0 +1,111 @@
+"""The layouts that fit a job side by side, and which to choose. It is arithmetic: nothing here is timed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tpinfer.layout import Layout
+from tpinfer.model.blueprint import Blueprint
+from tpinfer.planner.advice import longest_context
+from tpinfer.planner.case import Case
+from tpinfer.planner.placement import possible_layouts, stages
+from tpinfer.planner.target import Target
+
+
+class Traffic(NamedTuple):
+    """For one decoded token, over all the ranks of its replica."""
+
+    sent_bytes: int
+    between_nodes_bytes: int
+    #: Calls in which ranks wait for each other, one after another.
+    collectives: int
+
+
+@dataclass(frozen=True)
+class Candidate:
+    layout: Layout
+    #: Of the rank that holds the most.
+    peak_bytes: int
+    longest_context: int
+    traffic: Traffic
+    splits_layers_across_nodes: bool
+
+
+def candidates(case: Case) -> list[Candidate]:
+    found = []
+    for layout in possible_layouts(case.family.blueprint, case.target.ranks):
+        own = case.with_layout(layout)
+        if (plan := own.plan()).fits:
+            found.append(
+                Candidate(
+                    layout,
+                    peak_bytes=max(rank.peak_bytes for rank in plan.ranks),
+                    longest_context=longest_context(own),
+                    traffic=traffic(case.family.blueprint, own.target),
+                    splits_layers_across_nodes=bool(_ranks_per_node(own.target) % layout.tp),
+                )
+            )
+    return found
+
+
+def for_latency(found: Sequence[Candidate]) -> Layout:
+    """A token waits for each weight to be read, and the ranks of a stage read at the same time."""
+    return min(found, key=lambda own: (own.splits_layers_across_nodes, -own.layout.tp, own.traffic.collectives)).layout
+
+
+def for_throughput(found: Sequence[Candidate]) -> Layout:
+    """Replicas never wait for each other. Within one, only a first stage encodes frames, so that is kept wide."""
+    most = max((not own.splits_layers_across_nodes, own.layout.dp) for own in found)
+    return for_latency([own for own in found if (not own.splits_layers_across_nodes, own.layout.dp) == most])
+
+
+def _ranks_per_node(target: Target) -> int:
+    return math.ceil(target.ranks / target.nodes)
+
+
+class _Tally:
+    """Collectives are counted as they go round a ring of their ranks."""
+
+    def __init__(self, ranks_per_node: int) -> None:
+        self.ranks_per_node = ranks_per_node
+        self.sent = self.between_nodes = 0.0
+        self.collectives = 0
+
+    def send(self, source: int, target: int, size: float) -> None:
+        self.sent += size
+        if source // self.ranks_per_node != target // self.ranks_per_node:
+            self.between_nodes += size
+
+    def all_gather(self, ranks: range, size_each: float, group_size: int) -> None:
+        """In each group of that size among `ranks`, at the same time."""
+        self.collectives += group_size > 1
+        for index, rank in enumerate(ranks):
+            following = rank + 1 if (index + 1) % group_size else rank + 1 - group_size
+            self.send(rank, following, size_each * (group_size - 1))
+
+    def all_reduce(self, ranks: range, size: int) -> None:
+        """Each slice goes round once to be summed, and once more to be gathered."""
+        self.all_gather(ranks, 2 * size / len(ranks), len(ranks))
+
+
+def traffic(blueprint: Blueprint, target: Target) -> Traffic:
+    """Of the first replica."""
+    layout, tally, item = target.layout, _Tally(_ranks_per_node(target)), blueprint.dtype.itemsize
+    hidden = blueprint.hidden_size * item
+    stage_of = {layer: stage for stage, layers in enumerate(stages(blueprint, target)) for layer in layers}
+    *blocks, head = blueprint.blocks
+    for block in blocks:
+        ranks = layout.stage_ranks(0, stage_of[blueprint.layer_of(block.module) or 0])
+        tally.all_reduce(ranks, hidden)
+        if block.kind == "attention":
+            heads, dim = math.ceil(block.units / layout.tp), blueprint.module(block.module).head_dim
+            tally.all_gather(ranks, heads * dim * item, layout.dcp)
+            tally.all_gather(ranks, layout.dcp * heads * (dim + 1) * 4, layout.dcp)
+    tally.all_reduce(layout.stage_ranks(0, 0), head.units * item)
+    for stage in range(layout.pp) if layout.pp > 1 else ():
+        following = layout.stage_ranks(0, (stage + 1) % layout.pp)
+        for source, receiver in zip(layout.stage_ranks(0, stage), following):
+            tally.send(source, receiver, hidden / layout.tp)
+        tally.all_gather(following, hidden / layout.tp, layout.tp)
+    return Traffic(round(tally.sent), round(tally.between_nodes), tally.collectives)
