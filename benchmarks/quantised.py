@@ -39,7 +39,8 @@ def compare(label, folder, config, processor):
                 form,
                 f"{speeds[form]:.1f}",
                 f"{speeds[form] / speeds['bfloat16']:.2f}×",
-                *map(mib, memory.values()),
+                mib(memory["weight_bytes"]),
+                mib(memory["peak_bytes"]),
             ]
         )
     return rows

@@ -9,6 +9,8 @@ import tpinfer
 
 name, picture = sys.argv[1:]
 model = tpinfer.load_model(name)  # joins the ranks, picks this rank's GPU, and reads only this rank's slices
+rank = int(os.environ.get("RANK", 0))
+print(f"rank {rank} holds {sum(weight.nbytes for weight in model.parameters()) / 2**20:.0f} MiB\n", end="", flush=True)
 processor = AutoProcessor.from_pretrained(name)
 
 content = [{"type": "image", "path": picture}, {"type": "text", "text": "Describe this image."}]
@@ -21,5 +23,5 @@ inputs = processor.apply_chat_template(
 ).to(model.device, model.dtype)
 
 output = model.generate(**inputs, max_new_tokens=64)  # every rank calls it, with the same inputs
-if os.environ.get("RANK", "0") == "0":
+if rank == 0:
     print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))

@@ -30,6 +30,7 @@ def test_kernels_match_their_references(dtype):
         cases.check_experts(kernels, dtype, form, "cuda", token_counts=(1, 9, 600))
         cases.check_linear(kernels, dtype, form, "cuda", token_counts=(1, 270))
     cases.check_decode_attention(kernels, dtype, "cuda")
+    cases.check_divided_fp8_attention(kernels, dtype, "cuda")
     cases.check_norm_and_rope(kernels, dtype, "cuda")
     cases.check_prefill_attention(dtype, "cuda")
     cases.check_delta_step(kernels, dtype, "cuda")

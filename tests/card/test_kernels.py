@@ -26,6 +26,7 @@ def compare(dtype, forms):
         if form:
             cases.check_linear(kernels, dtype, form, "cuda", token_counts=(1, 70))
     cases.check_decode_attention(kernels, dtype, "cuda")
+    cases.check_divided_fp8_attention(kernels, dtype, "cuda")
     cases.check_norm_and_rope(kernels, dtype, "cuda")
     cases.check_prefill_attention(dtype, "cuda")
     cases.check_delta_step(kernels, dtype, "cuda")

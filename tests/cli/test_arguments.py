@@ -5,9 +5,18 @@ from importlib.metadata import version
 import pytest
 
 from tests.support.ranks import ROOT, shell
-from tpinfer.cli.arguments import COMMANDS, RankOptions, help_text, parse, read_command_line
+from tpinfer.cli.arguments import COMMANDS, help_text, parse, read_command_line
 from tpinfer.errors import InputError
-from tpinfer.options import EngineOptions, MediaOptions, ModelOptions, Sampling, ServerOptions, VllmOptions, flag
+from tpinfer.options import (
+    EngineOptions,
+    MediaOptions,
+    ModelOptions,
+    ParallelOptions,
+    Sampling,
+    ServerOptions,
+    VllmOptions,
+    flag,
+)
 
 TYPED = [
     "clip#2.mp4",
@@ -89,8 +98,9 @@ def test_times(typed, seconds):
         ("--swap-space 4", r"Unknown flag --swap-space\. See"),
         ("batch x --redo some", "one of changed, cut-off, all"),
         ("serve a b", "one model"),
-        ("serve a -pp 2", "--pipeline-parallel-size 2 is not supported"),
-        ("plan --decode-context-parallel-size 2", "--decode-context-parallel-size 2 is not supported"),
+        ("serve a -pp 0", "--pipeline-parallel-size takes"),
+        ("plan --gpu-memory 24,,12", "or one for each rank"),
+        ("plan --kv-cache-dtype fp8_e5m2", "one of auto, fp8"),
         ("serve --allowed-media-domains http://a.example", "no scheme, port or wildcard"),
         ("serve --allowed-local-media-path nowhere", "a folder that exists"),
         ("serve --limit-mm-per-prompt.images 1", "takes counts"),
@@ -118,7 +128,10 @@ def test_vllms_flags_as_they_are_typed(command):
     values, media = arguments.values, MediaOptions.pick(arguments.values)
     assert (arguments.inputs, values["model"]) == ((), "Qwen/Qwen2.5-VL-3B-Instruct")
     assert ServerOptions.pick(values) == ServerOptions(host="0.0.0.0", port=9, served_model_name=["a", "b", "c"])
-    assert (RankOptions.pick(values).on_each_node(2), ModelOptions.pick(values).dtype) == (4, "float16")
+    assert (ParallelOptions.pick(values).ranks_on_each_node(2, gpus=8), ModelOptions.pick(values).dtype) == (
+        4,
+        "float16",
+    )
     assert EngineOptions.pick(values) == EngineOptions(
         max_model_len=32768, limit_mm_per_prompt={"image": 8, "video": 0}
     )

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from tests.engine.test_released import SMOLVLM
-from tests.support import clips
+from tests.support import clips, oracle
 from tests.support.ranks import ENVIRONMENT, NO_GPU, ROOT, free_port, run, shell, until
 from tpinfer.place import Place, current_place
 
@@ -100,8 +100,10 @@ def test_where_a_process_stands(variables, place, monkeypatch):
 
 def test_every_example_runs(moe, standin, clip, pictures):
     runs = {"reference.py": (moe, pictures[0]), "stream.py": (clip, moe, standin("qwen3_vl"))}
+    runs["stock_tp_plan.py"] = (moe,)
     assert {path.name for path in (ROOT / "examples").glob("*.py")} == {
         *runs,
+        "by_hand.py",
         "draw_clip.py",
         "label_clips.py",
         "find_moment.py",
@@ -109,6 +111,19 @@ def test_every_example_runs(moe, standin, clip, pictures):
     for name, words in runs.items():
         outcome = shell(*TORCHRUN, ROOT / "examples" / name, *words, errors="replace")
         assert outcome.code == 0 and outcome.out.strip(), outcome.err
+    # What the guide says of stock: attention is halved, and the experts are whole on each rank.
+    held = {line.split()[0]: line.split()[-3:] for line in outcome.out.splitlines()}
+    assert len(set(held["experts"])) == 1 and float(held["attention"][1]) < float(held["attention"][0])
+
+
+def test_tensor_parallelism_by_hand_gives_stocks_answer(released):
+    model, tokenizer = oracle.load(released("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    prompt = tokenizer("<|im_start|>user\nName a river.<|im_end|>\n<|im_start|>assistant\n", return_tensors="pt")
+    output = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    outcome = shell(*TORCHRUN, ROOT / "examples/by_hand.py", "Name a river.")
+    assert outcome.out.endswith(f"MiB\n{tokenizer.decode(output, skip_special_tokens=True)}\n"), (
+        outcome.out + outcome.err
+    )
 
 
 def test_the_examples_label_a_clip_and_find_a_moment_with_smolvlm(released, tmp_path):

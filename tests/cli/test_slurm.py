@@ -8,7 +8,7 @@ import termios
 
 import pytest
 
-from tests.support import slurm
+from tests.support import oracle, slurm
 from tests.support.api import Api
 from tests.support.batches import lines_of
 from tests.support.engines import GREEDY
@@ -55,6 +55,22 @@ def test_a_server_on_two_nodes_answers_and_drains_on_a_signal(command, moe, tmp_
     command("scancel", "--signal=TERM", job)
     until(lambda: not command("squeue", "-h").out, pause=0.5)
     assert "JobState=COMPLETED" in command("scontrol", "show", "job", job).out, log.read_text()
+
+
+@pytest.mark.parametrize("flags", ["-pp 2 -dcp 2", "-dp 2 -pp 2"])
+def test_a_node_as_a_stage_or_a_replica_gives_stocks_answers(flags, command, standin, clip, tmp_path):
+    folder, questions = standin("qwen3_vl_moe_deep"), [oracle.ask("What?", clip), oracle.ask("Why?")]
+    (tmp_path / "in.jsonl").write_text(
+        "\n".join(json.dumps({"id": n, "messages": own}) for n, own in enumerate(questions))
+    )
+    words = ("batch", "in.jsonl", "--output", "out.jsonl", "--model", folder, "--max-tokens", 4, "--ignore-eos")
+    job = command(*sbatch("multi_node"), *words, "--gpus", 2, *flags.split()).out.strip()
+    until(lambda: not command("squeue", "-h").out, 240, pause=0.5)
+    assert "2 answered" in (log := (tmp_path / f"slurm-{job}.out").read_text()), log
+    results = {int(line["id"]): line for line in lines_of(tmp_path / "out.jsonl")}
+    assert {own["rank"] for result in results.values() for own in result["ranks"]} == {0, 1, 2, 3}
+    for number, messages in enumerate(questions):
+        oracle.assert_same(results[number], oracle.answer(folder, messages, results[number]))
 
 
 def test_plain_srun_with_a_task_for_each_rank(command, moe):

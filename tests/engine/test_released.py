@@ -4,6 +4,7 @@ import torch
 
 import tpinfer
 from tests.support import oracle
+from tests.support.engines import forced_logits
 from tests.support.ranks import on_ranks, run
 
 SMOLVLM, GRANITE = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -34,17 +35,9 @@ def test_granite_on_three_ranks_equals_stock(released):
     oracle.assert_same(result, oracle.answer(folder, oracle.ask(QUESTION), result))
 
 
-def forced_logits(folder, tokens):
-    """The engine's logits when it is made to draw `tokens`."""
-    rows = []
-
-    def force(_, scores):
-        rows.append(scores[0].numpy().copy())
-        return torch.nn.functional.one_hot(torch.tensor([tokens[len(rows) - 1]]), scores.shape[1]).log()
-
+def in_bfloat16(folder, tokens):
     with tpinfer.Engine(folder, dtype="bfloat16") as engine:
-        engine.generate(QUESTION, max_tokens=len(tokens), ignore_eos=True, logits_processors=[force])
-    return rows
+        return forced_logits(engine, QUESTION, tokens).numpy()
 
 
 def test_the_fast_bfloat16_path_strays_no_more_than_twice_as_far_as_stocks(released):
@@ -66,6 +59,6 @@ def test_the_fast_bfloat16_path_strays_no_more_than_twice_as_far_as_stocks(relea
         return float((exact.exp() * (exact - logits.float().log_softmax(-1))).sum(-1).mean())
 
     for ranks in (1, 2):
-        fast = divergence(torch.stack(list(map(torch.from_numpy, on_ranks(ranks, forced_logits, folder, tokens)[0]))))
+        fast = divergence(torch.from_numpy(on_ranks(ranks, in_bfloat16, folder, tokens)[0]))
         print(f"KL from float32: {fast:.5f} on {ranks} ranks, and {divergence(stock):.5f} for stock")
         assert fast <= 2 * divergence(stock)

@@ -1,7 +1,7 @@
 """The scheduler and the page pool under random work, against a cache made of Python lists."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -27,16 +27,23 @@ def next_token(keys):
 class Bench:
     """Runs batches. A slot or a state holds the whole prefix up to its token, since real ones depend on it."""
 
-    def __init__(self, max_num_seqs=4, step_tokens=64, num_checkpoints=0):
+    def __init__(self, max_num_seqs=4, step_tokens=64, num_checkpoints=0, num_stages=1):
         rows = range(max_num_seqs + 1, max_num_seqs + 1 + num_checkpoints)
-        self.scheduler = Scheduler(CacheManager(PAGE, max_num_seqs, rows), step_tokens)
+        self.scheduler = Scheduler(CacheManager(PAGE, max_num_seqs, rows), step_tokens, num_stages)
+        self.launched = deque()
         self.pool, self.is_recurrent = self.scheduler.cache.pool, num_checkpoints > 0
         self.pages, self.states, self.finished, self.num_computed = [], {}, [], 0
 
     def step(self, fails=False):
         scheduler = self.scheduler
-        if (batch := scheduler.schedule()) is None:
-            return None
+        if batch := scheduler.schedule():
+            self.launch(batch, fails)
+        if self.launched and (batch is None or len(self.launched) == scheduler.num_stages):
+            self.complete(self.launched.popleft())
+        return batch
+
+    def launch(self, batch, fails):
+        scheduler = self.scheduler
         self.update(batch.update)
         if isinstance(batch, PrefillBatch):
             assert 0 < sum(chunk.stop - chunk.start for chunk in batch.chunks) <= scheduler.max_num_batched_tokens
@@ -48,18 +55,22 @@ class Bench:
                 for request_id in {chunk.request_id for chunk in batch.chunks}:
                     self.states[scheduler.sequences[request_id].row] = None
                     scheduler.preempt(scheduler.sequences[request_id], save_state=False)
-                return batch
+                return
         else:
             for token in batch.tokens:
                 self.compute(token, token.length - 1, token.length)
         scheduler.commit(batch)
-        for request_id in batch.sampled_ids:
+        self.launched.append(batch)
+
+    def complete(self, batch):
+        scheduler = self.scheduler
+        for request_id in [own for own in batch.sampled_ids if own in scheduler.sequences]:
             sequence = scheduler.sequences[request_id]
+            assert sequence.awaits_token, "it gets a second token for one position"
             sequence.append(next_token(sequence.cache_keys))
             if len(sequence) == sequence.num_slots:
                 scheduler.remove(request_id)
                 self.finished.append(sequence)
-        return batch
 
     def update(self, update):
         self.pages = (self.pages + [[None] * PAGE for _ in range(update.num_pages)])[: update.num_pages]
@@ -100,12 +111,13 @@ class Bench:
         return batches
 
 
+@pytest.mark.parametrize("num_stages", [1, 3])
 @pytest.mark.parametrize("num_checkpoints", [0, 3])
-def test_random_work_leaks_no_page_writes_no_shared_one_and_starves_nobody(num_checkpoints):
+def test_random_work_leaks_no_page_writes_no_shared_one_and_starves_nobody(num_checkpoints, num_stages):
     totals = Counter()
     for seed in range(60):
         draw = random.Random(seed)
-        bench = Bench(draw.randint(1, 5), draw.randint(1, 24), num_checkpoints)
+        bench = Bench(draw.randint(1, 5), draw.randint(1, 24), num_checkpoints, num_stages)
         scheduler, capacities = bench.scheduler, draw.choice([[40], [60], [30, 60, 500], [500]])
         stems = [[1] * draw.randint(0, 5) + [-draw.randint(1, 2)] * draw.randint(0, 14) for _ in range(3)]
         number = aborted = 0
@@ -170,3 +182,12 @@ def test_a_long_limit_on_answers_reserves_nothing():
         bench.scheduler.add(sequence_of(number, [number] * 3, answer_tokens=200, kv_capacity=400))
     bench.step()
     assert len(bench.step().tokens) == 16
+
+
+def test_every_stage_has_a_chunk_or_a_group_of_answers_and_no_group_starves():
+    bench = Bench(max_num_seqs=8, step_tokens=16, num_stages=2)
+    batches = bench.run(sequence_of(9, [9] * 64, answer_tokens=1))
+    assert [batch and batch.chunks[0].start for batch in batches] == [0, 16, 32, 48, None]
+    batches = bench.run(*(sequence_of(n, [n + 3] * length, 9) for n, length in enumerate([2, 2, 2, 2, 400])))
+    groups = [[number for _, number in batch.sampled_ids] for batch in batches if isinstance(batch, DecodeBatch)]
+    assert groups[:14] == [[0, 1], [2, 3]] * 7 and all(batches[:28])

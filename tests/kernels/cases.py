@@ -3,7 +3,7 @@
 import torch
 
 from tpinfer.kernels import Kernels, Weight
-from tpinfer.kernels.attention import Attending, Paging
+from tpinfer.kernels.attention import FP8_BYTES, Attending, Paging, as_cached, read_pages
 from tpinfer.kernels.weights import Packing
 from tpinfer.model.cache import PAGE_SIZE
 
@@ -92,6 +92,25 @@ def check_decode_attention(kernels, dtype, device="cpu"):
         assert torch.equal(cache.float(), reference_cache)
 
 
+def check_divided_fp8_attention(kernels, dtype, device="cpu"):
+    """With the log-sum-exp that merging needs, and a sequence of which this rank has no token."""
+    torch.manual_seed(0)
+    paging, how = scattered_pages([90, 1, 7], 4 * 13, PAGE_SIZE, device), Attending(0.2)
+    paging.lengths[1] = 0
+    q = torch.randn(3, 4, 1, 36).to(device, dtype)
+    k, v = as_cached(torch.randn(2, 3, 2, 1, 36).to(device, dtype), FP8_BYTES)
+    cache = as_cached(torch.randn(2, 2, 4 * 13 * PAGE_SIZE, 36).to(device, dtype), FP8_BYTES)
+    log_sum_exp = torch.empty(3, 4, device=device)
+    fast = kernels.decode_attention(q, k, v, *cache, paging, how, log_sum_exp)
+    assert not fast[1].any() and (log_sum_exp[1] < -1e29).all()
+    for index in (0, 2):
+        pages, length = paging.page_tables[paging.rows[index]], int(paging.lengths[index])
+        keys, values = (read_pages(own, pages, length, PAGE_SIZE).repeat_interleave(2, 0) for own in cache)
+        scores = q[index].float() @ keys.view(torch.float8_e4m3fn).float().mT * how.scale
+        close(fast[index], (scores.softmax(-1) @ values.view(torch.float8_e4m3fn).float()).transpose(0, 1), dtype)
+        close(log_sum_exp[index], scores.logsumexp(-1)[:, 0], torch.float32)
+
+
 def check_chunk_attention(kernels, dtype):
     torch.manual_seed(0)
     for heads, kv_heads, dim, tokens, context in [
@@ -170,4 +189,7 @@ def launch_attention(kernels, dtype, dim, how, device):
     """One token's rotation and attention, for tests that only compile them."""
     q, keys = torch.zeros(1, 4, 1, dim, dtype=dtype).to(device), torch.zeros(1, 8000, dim, dtype=dtype).to(device)
     kernels.rope(q, q[:, :1], q[:, 0], q[:, 0])
-    kernels.decode_attention(q, q[:, :1], q[:, :1], keys, keys, scattered_pages([5], 500, PAGE_SIZE, device), how)
+    paging = scattered_pages([5], 500, PAGE_SIZE, device)
+    for cached in (dtype, FP8_BYTES):
+        k, keys = as_cached(q[:, :1], cached), as_cached(keys, cached)
+        kernels.decode_attention(q, k, k, keys, keys, paging, how)

@@ -33,6 +33,8 @@ def test_products_match_their_references(kernels, dtype, form):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_norm_and_rotation_match_their_references(kernels, dtype):
     cases.check_decode_attention(kernels, dtype)
+    for own in (kernels, cases.REFERENCE):
+        cases.check_divided_fp8_attention(own, dtype)
     cases.check_chunk_attention(kernels, dtype)
     cases.check_norm_and_rope(kernels, dtype)
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import torch
+
 import tpinfer
 from tpinfer.families import open_family
 from tpinfer.families.compose import compose
@@ -20,6 +22,18 @@ def answer_all(cases):
         with tpinfer.Engine(model, **{"dtype": "float32"} | options) as engine:
             answers.append([engine.generate(messages, **GREEDY).to_dict() for messages in conversations])
     return answers
+
+
+def forced_logits(engine, messages, tokens):
+    """On rank 0, the engine's logits when it is made to draw `tokens`."""
+    rows = []
+
+    def force(_, scores):
+        rows.append(scores[0].clone())
+        return torch.nn.functional.one_hot(torch.tensor([tokens[len(rows) - 1]]), scores.shape[1]).log()
+
+    engine.generate(messages, max_tokens=len(tokens), ignore_eos=True, logits_processors=[force])
+    return torch.stack(rows) if rows else torch.empty(0)
 
 
 def family_of(folder, **options):

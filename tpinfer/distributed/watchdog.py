@@ -163,13 +163,20 @@ class Watchdog:
                 done = self.closed.is_set()
                 self.store.set(keys[self.rank], json.dumps(self._beat(done)))
                 if self.store.check(["fault"]) and not self.ending.locked():
-                    exit_now(*json.loads(self.store.get("fault")))
+                    self._follow(*json.loads(self.store.get("fault")))
                 if done:
                     return
                 if self.polls or self.store.check(keys):
                     self.beats = [Beat(*json.loads(value)) for value in self.store.multi_get(keys)]
                     self.polls += 1
                 self.closed.wait(TICK)
+
+    def _follow(self, code: int, message: str) -> NoReturn:
+        """Another rank has ended the job. Rank 0 may host the store, in which the rest have yet to read that."""
+        self.ending.acquire()
+        if self.rank == 0:
+            time.sleep(2 * TICK)
+        exit_now(code, message)
 
     def _judge(self) -> None:
         # Time is counted in this thread's own ticks, so that suspending the whole job is not a stall.

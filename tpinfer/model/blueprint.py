@@ -90,6 +90,7 @@ class Blueprint:
         self.tied = internals.tied_names(self.skeleton)
         self.ties_checked = False
         self.blocks: list[Block] = find_blocks(self.skeleton, extra_plan)
+        self._partition = functools.cache(functools.partial(partition, self.blocks))
         self.shapes = {
             name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)
         }
@@ -177,7 +178,7 @@ class Blueprint:
         return int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
 
     def shares(self, part: Part) -> list[Share]:
-        shares = partition(self.blocks, part.tp_size, part.tp_rank)
+        shares = self._partition(part.tp_size, part.tp_rank)
         return [share for share in shares if self._is_in(part, share.block.module)]
 
     def _is_in(self, part: Part, name: str) -> bool:

@@ -51,13 +51,16 @@ def candidates(case: Case) -> list[Candidate]:
 
 def for_latency(found: Sequence[Candidate]) -> Layout:
     """A token waits for each weight to be read, and the ranks of a stage read at the same time."""
-    return min(found, key=lambda own: (own.splits_layers_across_nodes, -own.layout.tp, own.traffic.collectives)).layout
+    return min(
+        found, key=lambda own: (own.splits_layers_across_nodes, -own.layout.tp, own.layout.dp, own.layout.dcp)
+    ).layout
 
 
 def for_throughput(found: Sequence[Candidate]) -> Layout:
-    """Replicas never wait for each other. Within one, only a first stage encodes frames, so that is kept wide."""
-    most = max((not own.splits_layers_across_nodes, own.layout.dp) for own in found)
-    return for_latency([own for own in found if (not own.splits_layers_across_nodes, own.layout.dp) == most])
+    """Replicas never wait for each other. Within one, only the first stage encodes frames, so that is kept wide."""
+    return min(
+        found, key=lambda own: (own.splits_layers_across_nodes, -own.layout.dp, -own.layout.tp, own.layout.dcp)
+    ).layout
 
 
 def _ranks_per_node(target: Target) -> int:

@@ -10,7 +10,7 @@ from tpinfer.log import MIB
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.cache import CacheSpec
 from tpinfer.model.layers import KINDS
-from tpinfer.model.layers.base import Workload
+from tpinfer.model.layers.base import Workload, local_width
 from tpinfer.model.partition import Part, Share
 from tpinfer.planner.job import Job
 from tpinfer.planner.placement import parts
@@ -94,16 +94,26 @@ class _Shard:
     """What follows from the model and the rank alone."""
 
     part: Part
+    #: The first of each kind and size.
     shares: list[Share]
     weight_bytes: int
     cache: CacheSpec
 
 
 @functools.lru_cache(maxsize=4096)
+def _weight_bytes(blueprint: Blueprint, part: Part, tied: int) -> int:
+    return sum(holding.bytes for holding in blueprint.holdings(part).values())
+
+
+@functools.lru_cache(maxsize=4096)
 def _shard(blueprint: Blueprint, part: Part, max_num_seqs: int, kv_cache_dtype: str, tied: int) -> _Shard:
     """`tied` counts the tied parameters, so that finding a pair to differ gives a new plan."""
-    weight_bytes = sum(holding.bytes for holding in blueprint.holdings(part).values())
-    return _Shard(part, blueprint.shares(part), weight_bytes, blueprint.cache_spec(part, max_num_seqs, kv_cache_dtype))
+    weight_bytes = _weight_bytes(blueprint, replace(part, dcp_size=1), tied)
+    distinct: dict[object, Share] = {}
+    for share in blueprint.shares(part):
+        distinct.setdefault((share.block.kind, len(share.units), len(share.groups), local_width(share)), share)
+    cache = blueprint.cache_spec(part, max_num_seqs, kv_cache_dtype)
+    return _Shard(part, list(distinct.values()), weight_bytes, cache)
 
 
 def make_plan(family: Family, job: Job, target: Target) -> Plan:
