@@ -7,6 +7,7 @@ import time
 from statistics import median
 
 import psutil
+import torch
 
 import tpinfer
 from benchmarks.common import GRANITE, table
@@ -48,6 +49,7 @@ def as_a_node(flags, measure):
     """Ranks with different host names share no memory, and so talk over sockets."""
     rank = int(os.environ["RANK"])
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
+    torch.set_num_threads(1)
     socket.gethostname = lambda: f"node{rank}"
     with tpinfer.Engine(GRANITE, **sizes(flags)) as engine:
         engine.generate_many(["Hello", "Hi"], max_tokens=3, progress=False)
@@ -65,6 +67,7 @@ def in_turn(measure, layouts, rounds):
             if outcome.code:
                 raise SystemExit(outcome.err)
             own.append(float(outcome.out))
+            print(f"{measure.__name__} with {flags}: {own[-1]:,.1f}", flush=True)
     return figures
 
 

@@ -105,7 +105,7 @@ class Verdict:
         rows = [LAYOUT_HEADER, *map(_candidate_row, self.layouts)]
         if self.plan.target.nodes == 1:
             rows = [row[:-1] for row in rows]
-        best = ", ".join(f"for {aim}, {layout.flags}" for aim, layout in self._recommended().items())
+        best = "; ".join(f"for {aim}, {layout.flags}" for aim, layout in self._recommended().items())
         return ["", *_aligned(rows), "", LAYOUT_LEGEND, f"By arithmetic, with nothing timed: {best}."]
 
 

@@ -61,7 +61,7 @@ def _valued(instead: str) -> Any:
 class VllmOptions(Options):
     """Accepted for vLLM's sake, with no effect"""
 
-    enable_expert_parallel: bool = switch("every expert is split over all the ranks, on any rank count")
+    enable_expert_parallel: bool = switch("every expert is split over the tensor-parallel ranks, however many")
     mm_encoder_tp_mode: str | None = _valued("each rank has the vision tower, and frames are dealt out among them")
     mm_processor_cache_type: str | None = _valued("media is reused through the KV cache, by its content")
     mm_processor_cache_gb: str | None = _valued("no pixels are cached, and frames are decoded as they are needed")
