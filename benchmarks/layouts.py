@@ -15,7 +15,7 @@ from tests.support.engines import sizes
 from tests.support.ranks import Job
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-PROMPT_TOKENS, ROWS, COUNTED_TOKENS = 4096, 64, 128
+PROMPT_TOKENS, ROWS, COUNTED_TOKENS = 4096, 32, 128
 
 
 def text(seed, tokens):
@@ -46,7 +46,7 @@ def batch_rate(engine):
 
 
 def as_a_node(flags, measure):
-    """Ranks with different host names share no memory, and so talk over sockets."""
+    """On one core. Ranks with different host names share no memory, and so talk over sockets."""
     rank = int(os.environ["RANK"])
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
     torch.set_num_threads(1)
