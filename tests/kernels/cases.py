@@ -22,25 +22,35 @@ def close(fast, reference, dtype):
 def weight(shape, form, dtype, device):
     if form is None:
         return Weight((torch.randn(shape) / max(1, shape[-1]) ** 0.5).to(device, dtype))
-    *lead, rows, columns = shape
-    packing = Packing(form, row_block=2 if rows % 2 == 0 and form == "fp8" else 1, group=32, phase=24)
+    (*lead, rows, columns), (format, *traits) = shape, form.split()
+    packing = Packing(format, row_block=2 if rows % 2 == 0 and format == "fp8" else 1, group=32, phase=24)
     scales = (torch.rand(*lead, rows // packing.row_block, (columns + 24 + 31) // 32) + 0.5) / max(1, columns) ** 0.5
-    if form == "fp8":  # every byte but the two NaNs
-        data, scales = (
-            torch.randint(0, 127, shape, dtype=torch.uint8) | torch.randint(0, 2, shape, dtype=torch.uint8) << 7,
-            scales / 100,
-        )
+    if format == "fp8":  # every byte but the two NaNs
+        data = torch.randint(0, 127, shape, dtype=torch.uint8) | torch.randint(0, 2, shape, dtype=torch.uint8) << 7
+        scales /= 100
+    elif format == "int8":
+        data, scales = torch.randint(-128, 128, shape, dtype=torch.int8), scales / 60
     else:
         data, scales = torch.randint(-(2**31), 2**31, (*lead, rows, columns // 8), dtype=torch.int32), scales / 4
-    return Weight(data.to(device), scales.to(device), packing)
+    more = {}
+    if "zeros" in traits:
+        more["zeros"] = torch.randint(-8, 8, scales.shape, dtype=torch.int8, device=device)
+    if "reordered" in traits:
+        parts = 2 if rows and rows % 2 == 0 else 1
+        more["column_groups"] = torch.randint(0, scales.shape[-1], (*lead, parts, columns)).int().to(device)
+    return Weight(data.to(device), scales.to(device), packing, **more)
+
+
+def is_int4(form):
+    return str(form).startswith("int4")
 
 
 def check_linear(kernels, dtype, form, device="cpu", token_counts=(1, 2, 3, 5, 12, 13, 25, 41, 270)):
     torch.manual_seed(0)
     for rows, columns in [
-        (53, 72 if form == "int4" else 77),
+        (53, 72 if is_int4(form) else 77),
         (103, 304),
-        (9, 40 if form == "int4" else 42),
+        (9, 40 if is_int4(form) else 42),
         (2, 16),
         (0, 16),
         (8, 0),
@@ -53,7 +63,7 @@ def check_linear(kernels, dtype, form, device="cpu", token_counts=(1, 2, 3, 5, 1
 
 def check_experts(kernels, dtype, form, device="cpu", token_counts=(1, 2, 9, 40, 600)):
     torch.manual_seed(0)
-    for hidden, width in [(40, 24) if form == "int4" else (43, 21), (136, 80), (16, 0)]:
+    for hidden, width in [(40, 24) if is_int4(form) else (43, 21), (136, 80), (16, 0)]:
         gate_up, down = (
             weight((7, 2 * width, hidden), form, dtype, device),
             weight((7, hidden, width), form, dtype, device),

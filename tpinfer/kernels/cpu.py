@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpinfer.kernels.attention import FP8_BYTES, Attending, Paging, cpu_multiplies
 from tpinfer.kernels.native import FORMATS, call
-from tpinfer.kernels.reference import Experts, Kernels, Unary, token_major
+from tpinfer.kernels.reference import Experts, Kernels, Unary, is_plain_silu, token_major
 from tpinfer.kernels.weights import Weight
 
 #: From this many tokens up, a product is bound by arithmetic rather than by reading the weights.
@@ -19,9 +19,9 @@ LONG_CHUNK = 256
 
 class _Matrix(ctypes.Structure):
     _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("scales", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("data", "scales", "zeros", "column_groups")),
         *((name, ctypes.c_long) for name in ("format", "rows", "columns", "row_block", "group", "phase", "groups")),
+        ("parts", ctypes.c_long),
     )
 
     def __init__(self, weight: Weight) -> None:
@@ -34,6 +34,10 @@ class _Matrix(ctypes.Structure):
                 weight.packing.group,
                 weight.packing.phase,
             )
+        if weight.zeros is not None:
+            self.zeros = weight.zeros.data_ptr()
+        if weight.column_groups is not None:
+            self.column_groups, self.parts = weight.column_groups.data_ptr(), weight.column_groups.shape[-2]
         self.format = FORMATS[weight.packing.format if weight.packing else weight.data.dtype]
 
 
@@ -103,7 +107,7 @@ class CpuKernels(Kernels):
 
     def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
         reference = super().experts(gate_up, down, activation)
-        if activation is not F.silu:
+        if not is_plain_silu(gate_up, down, activation):
             self.static = False
             return reference
         matrices, kernel, count = (_Matrix(gate_up), _Matrix(down)), self.library.experts, len(down.data)
@@ -144,7 +148,7 @@ class CpuKernels(Kernels):
 
     def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         batch, heads, tokens, dim = q.shape
-        if cos.shape[0] != batch or cos.dtype != q.dtype:
+        if cos.shape[0] != batch or cos.dtype != q.dtype or cos.shape[-1] > dim:
             return super().rope(q, k, cos, sin)
         q, k, cos, sin = token_major(q), token_major(k), cos.contiguous(), sin.contiguous()
         call(

@@ -9,13 +9,14 @@ from triton import cdiv, next_power_of_2
 
 from tpinfer.kernels import triton_kernels as tk
 from tpinfer.kernels.attention import FP8_BYTES, Attending, Paging
-from tpinfer.kernels.reference import Experts, Kernels, Unary, store, token_major
+from tpinfer.kernels.reference import Experts, Kernels, Unary, is_plain_silu, store, token_major
 from tpinfer.kernels.weights import Weight
 
 #: Programs that decode attention aims for: a few for each multiprocessor.
 PROGRAMS = 256
 #: The most tokens in a step that a graph may hold. Such a step must read nothing back.
 GRAPH_TOKENS = 64
+FORMATS = {"fp8": tk.FP8, "int4": tk.INT4, "int8": tk.INT8}
 
 
 class TritonKernels(Kernels):
@@ -45,7 +46,7 @@ class TritonKernels(Kernels):
 
     def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
         one_by_one = super().experts(gate_up, down, activation)
-        if activation is not F.silu:
+        if not is_plain_silu(gate_up, down, activation):
             self.static = False
             return one_by_one
         numbers = torch.arange(len(down.data), device=down.data.device)
@@ -65,7 +66,7 @@ class TritonKernels(Kernels):
 
     def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         (batch, heads, tokens, dim), half = q.shape, cos.shape[-1] // 2
-        if cos.shape[0] != batch:
+        if cos.shape[0] != batch or cos.shape[-1] > dim:
             return super().rope(q, k, cos, sin)
         q, k = token_major(q), token_major(k)
         tk.rotate[batch * tokens, heads + k.shape[1]](
@@ -123,11 +124,12 @@ def _matmul(
     blocks = count if mode is tk.PAIRS else cdiv(count, rows) + min(experts, count) - 1
     y = x.new_empty((count, width))
     packing, scales = weight.packing, x if weight.scales is None else weight.scales
+    part_rows = weight.rows // (1 if weight.column_groups is None else weight.column_groups.shape[-2])
     tk.grouped_matmul[blocks, cdiv(width, columns)](
-        x, weight.data, scales, y, *(routing or (x,) * 4), count, width, weight.columns,
-        scales.shape[-1] if packing else 0, packing.phase if packing else 0,
+        x, weight.data, scales, weight.zeros, weight.column_groups, y, *(routing or (x,) * 4),
+        count, width, weight.columns, scales.shape[-1] if packing else 0, packing.phase if packing else 0, part_rows,
         MODE=mode.value, GATED=gated, TOP_K=top_k, EXPERTS=experts, LANES=next_power_of_2(experts),
-        FORMAT=({"fp8": tk.FP8, "int4": tk.INT4}[packing.format] if packing else tk.PLAIN).value,
+        FORMAT=(FORMATS[packing.format] if packing else tk.PLAIN).value,
         ROW_BLOCK=packing.row_block if packing else 1, GROUP=packing.group if packing else 1,
         BM=rows, BN=columns, BK=depth, num_stages=3,
     )  # fmt: skip

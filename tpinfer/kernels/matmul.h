@@ -3,8 +3,10 @@
 typedef struct {
     const char *data;
     const float *scales;
-    long format, rows, columns, row_block, group, phase, groups;
-} Matrix;  // as _Matrix in cpu.py; Packing in weights.py explains the scales
+    const int8_t *zeros;
+    const int *column_groups;
+    long format, rows, columns, row_block, group, phase, groups, parts;
+} Matrix;  // as _Matrix in cpu.py; weights.py explains the scales, zeros and groups
 
 // Rows of activations. Token t is row `pairs[t] / top_k` when there are pairs, and row t otherwise.
 typedef struct {
@@ -65,6 +67,8 @@ INLINE int in_twos(const Matrix *w) { return HAS_TWO_BF16 && w->format == TWO_BF
 static Matrix expert_of(Matrix w, long expert) {
     w.data += expert * byte_count(w.format, w.rows * w.columns);
     if (w.scales) w.scales += expert * (w.rows / w.row_block) * w.groups;
+    if (w.zeros) w.zeros += expert * w.rows * w.groups;
+    if (w.column_groups) w.column_groups += expert * w.parts * w.columns;
     return w;
 }
 
@@ -157,17 +161,34 @@ INLINE void dot_block(int format, const Matrix *w, long first, long n, long gap,
         }
 }
 
+// One row whose columns each name their group.
+INLINE void widen_reordered(int format, const Matrix *w, long row, float *to) {
+    const float *scales = w->scales + row * w->groups;
+    const int *groups = w->column_groups + row / (w->rows / w->parts) * w->columns;
+    const char *data = w->data + row * byte_count(format, w->columns);
+    float zeros[w->groups + 1];
+    for (long group = 0; group < w->groups; group++) zeros[group] = w->zeros ? w->zeros[row * w->groups + group] : 0;
+    for (long k = 0; k < w->columns; k += 8) {
+        ivec at = (ivec)load_some(F32, groups, k, w->columns - k);
+        vec v = load_some(format, data, k, w->columns - k) * load_gain(format);
+        if (w->zeros) v -= gather8(zeros, at);
+        store8(F32, to, k, v * gather8(scales, at));
+    }
+}
+
 INLINE void widen_block(int format, const Matrix *w, long first, long n, float *to, long step) {
     const long K = w->columns;
     for (long r = 0; r < n; r++) {
         const char *row = w->data + (first + r) * byte_count(format, K);
-        for (long k = 0, group = 0; k < K; group++) {
+        if (format >= INT4 && w->column_groups) widen_reordered(format, w, first + r, to + r * step);
+        for (long k = 0, group = 0; k < K && !w->column_groups; group++) {
+            float zero = format >= INT4 && w->zeros ? w->zeros[(first + r) * w->groups + group] / load_gain(format) : 0;
             long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
             float scale = format >= FP8 ? w->scales[(first + r) / w->row_block * w->groups + group] : 1;
             for (; k < stop; k += 8) {
                 __builtin_prefetch(row + byte_count(format, k) + 2048);
                 vec v = load_some(format, row, k, K - k);
-                if (format >= FP8) v *= scale * load_gain(format);
+                if (format >= FP8) v = (v - zero) * (scale * load_gain(format));
                 store8(F32, to, r * step + k, v);
             }
         }
@@ -182,18 +203,58 @@ INLINE void widen_block(int format, const Matrix *w, long first, long n, float *
         case BF16: function(BF16, __VA_ARGS__); break;                       \
         case F16: function(F16, __VA_ARGS__); break;                         \
         case FP8: function(FP8, __VA_ARGS__); break;                         \
+        case INT8: function(INT8, __VA_ARGS__); break;                       \
         default: function(INT4, __VA_ARGS__);                                \
     }
+
+// What a row's zero points take from its product, given the sum of the inputs in each group.
+INLINE float zero_term(const Matrix *w, long row, const float *input_sums) {
+    const float *scales = w->scales + row * w->groups;
+    const int8_t *zeros = w->zeros + row * w->groups;
+    vec sums = {0};
+    long group = 0;
+    for (; group + 8 <= w->groups; group += 8)
+        sums += load8(INT8, zeros, group) * load8(F32, scales, group) * load8(F32, input_sums, group);
+    float sum = total(sums);
+    for (; group < w->groups; group++) sum += zeros[group] * scales[group] * input_sums[group];
+    return sum;
+}
+
+static void sum_groups(const Matrix *w, const float *x, float *sums) {
+    memset(sums, 0, w->groups * sizeof(float));
+    for (long k = 0; k < w->columns; k += 8) sums[(k + w->phase) / w->group] += total(load8(F32, x, k));
+}
+
+// As dot_block, through floats.
+static void dot_reordered(const Matrix *w, long first, long n, long gap, const float *x, long tokens, float *out) {
+    float row[w->columns + 8];
+    for (long r = 0; r < n; r++)
+        for (int stream = 0; stream < (gap ? 4 : 1); stream++) {
+            if (w->format == INT4) widen_reordered(INT4, w, first + r + stream * gap, row);
+            else widen_reordered(INT8, w, first + r + stream * gap, row);
+            for (long t = 0; t < tokens; t++) {
+                vec sums = {0};
+                for (long k = 0; k < w->columns; k += 8) sums += load8(F32, row, k) * load8(F32, x, t * w->columns + k);
+                out[(4 * t + stream) * BLOCK + r] = total(sums);
+            }
+        }
+}
 
 // Rows from `first` to `stop`, and with a gap, the three such runs that follow.
 static __attribute__((noinline, noclone)) void stream_rows(const Matrix *w, long first, long stop, long gap,
                                                            const float *x, long tokens, const Rows *out, long t0) {
-    float results[FEW][4][BLOCK];
+    const int has_zero_terms = w->zeros && !w->column_groups;
+    float results[FEW][4][BLOCK], input_sums[tokens][has_zero_terms ? w->groups + 1 : 1];
+    for (long t = 0; t < tokens && has_zero_terms; t++) sum_groups(w, x + t * w->columns, input_sums[t]);
     for (; first < stop; first += BLOCK) {
         const long n = MIN(BLOCK, stop - first);
-        FOR_FORMAT(dot_block, w->format, w, first, n, gap, x, tokens, (float *)results)
+        if (w->column_groups) dot_reordered(w, first, n, gap, x, tokens, (float *)results);
+        else FOR_FORMAT(dot_block, w->format, w, first, n, gap, x, tokens, (float *)results)
         for (long t = 0; t < tokens; t++)
-            for (int r = 0; r < (gap ? 4 : 1); r++) emit(out, t0 + t, first + r * gap, results[t][r], n);
+            for (int r = 0; r < (gap ? 4 : 1); r++) {
+                for (long i = 0; i < n && has_zero_terms; i++) results[t][r][i] -= zero_term(w, first + r * gap + i, input_sums[t]);
+                emit(out, t0 + t, first + r * gap, results[t][r], n);
+            }
     }
 }
 

@@ -17,7 +17,7 @@ from tpinfer.errors import TpinferError, first_line
 
 SOURCES = [Path(__file__).with_name(name) for name in ("native.c", "vectors.h", "matmul.h", "attention.h")]
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi")
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "int4": 4}
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "int4": 4, "int8": 5}
 
 #: Arguments of each function: p a pointer, l a long, f a float.
 SIGNATURES = {

@@ -114,6 +114,11 @@ class Kernels:
         return (q @ state * q.shape[-1] ** -0.5)[:, :, 0].to(v.dtype)
 
 
+def is_plain_silu(gate_up: Weight, down: Weight, activation: Unary) -> bool:
+    """Whether the fast kernels can run these experts."""
+    return activation is F.silu and gate_up.lora_a is None and down.lora_a is None
+
+
 def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     keys.index_copy_(1, slots, k[:, :, 0].transpose(0, 1))
     values.index_copy_(1, slots, v[:, :, 0].transpose(0, 1))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-PLAIN, FP8, INT4 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+PLAIN, FP8, INT4, INT8 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 
 #: How `grouped_matmul` finds a program's rows.
 DENSE = tl.constexpr(0)  # consecutive rows, and one matrix
@@ -21,7 +21,7 @@ def from_fp8(byte):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def weight_tile(  # type: ignore[no-untyped-def]
-    w, scales, rows, ks, mask, K, groups, phase,
+    w, scales, zeros, column_groups, rows, ks, mask, K, groups, phase, part_rows,
     FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     """[len(ks), len(rows)] of W transposed, expanded in registers. `rows` counts through all the experts."""
@@ -30,17 +30,25 @@ def weight_tile(  # type: ignore[no-untyped-def]
     else:
         if FORMAT == FP8:
             values = from_fp8(tl.load(w + rows[None, :] * K + ks[:, None], mask=mask, other=0))
+        elif FORMAT == INT8:
+            values = tl.load(w + rows[None, :] * K + ks[:, None], mask=mask, other=0).to(tl.float32)
         else:
             word = tl.load(w + rows[None, :] * (K // 8) + ks[:, None] // 8, mask=mask, other=0)
             values = ((word << (28 - ks[:, None] % 8 * 4)) >> 28).to(tl.float32)
-        at = rows[None, :] // ROW_BLOCK * groups + (ks[:, None] + phase) // GROUP
+        if column_groups is None:
+            group = (ks[:, None] + phase) // GROUP
+        else:
+            group = tl.load(column_groups + rows[None, :] // part_rows * K + ks[:, None], mask=mask, other=0)
+        at = rows[None, :] // ROW_BLOCK * groups + group
+        if zeros is not None:
+            values = values - tl.load(zeros + at, mask=mask, other=0).to(tl.float32)
         tile = (values * tl.load(scales + at, mask=mask, other=0.0)).to(DTYPE)
     return tile
 
 
 @triton.jit
 def grouped_matmul(  # type: ignore[no-untyped-def]
-    x, w, scales, y, ids, order, ends, routing_weights, count, N, K, groups, phase,
+    x, w, scales, zeros, column_groups, y, ids, order, ends, routing_weights, count, N, K, groups, phase, part_rows,
     MODE: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr, LANES: tl.constexpr,
     FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
@@ -79,12 +87,16 @@ def grouped_matmul(  # type: ignore[no-untyped-def]
         ks = start + tl.arange(0, BK)
         a = tl.load(x + (pairs // TOP_K * K)[:, None] + ks[None, :], mask=live[:, None] & (ks < K)[None, :], other=0.0)
         mask = (ks < K)[:, None] & (ns < N)[None, :]
-        b = weight_tile(w, scales, rows, ks, mask, K, groups, phase, FORMAT, ROW_BLOCK, GROUP, x.dtype.element_ty)
+        b = weight_tile(
+            w, scales, zeros, column_groups, rows, ks, mask, K, groups, phase, part_rows,
+            FORMAT, ROW_BLOCK, GROUP, x.dtype.element_ty,
+        )  # fmt: skip
         first = tl.dot(a, b, first, input_precision="ieee")
         if GATED:
             b = weight_tile(
-                w, scales, rows + N, ks, mask, K, groups, phase, FORMAT, ROW_BLOCK, GROUP, x.dtype.element_ty
-            )
+                w, scales, zeros, column_groups, rows + N, ks, mask, K, groups, phase, part_rows,
+                FORMAT, ROW_BLOCK, GROUP, x.dtype.element_ty,
+            )  # fmt: skip
             second = tl.dot(a, b, second, input_precision="ieee")
     if GATED:
         first = first / (1.0 + tl.exp(-first)) * second

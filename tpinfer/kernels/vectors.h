@@ -15,7 +15,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 // As FORMATS in native.py. TWO_BF16 takes two neighbours as one 32-bit element, for processors that multiply them so.
-enum { TWO_BF16 = -1, F32, BF16, F16, FP8, INT4 };
+enum { TWO_BF16 = -1, F32, BF16, F16, FP8, INT4, INT8 };
 
 typedef float vec __attribute__((vector_size(32), aligned(1), may_alias));
 typedef int32_t ivec __attribute__((vector_size(32), aligned(1), may_alias));
@@ -32,7 +32,7 @@ INLINE float total(vec v) {
 }
 
 INLINE long byte_count(int format, long elements) {
-    return format <= F32 ? 4 * elements : format == FP8 ? elements : format == INT4 ? elements >> 1 : 2 * elements;
+    return format <= F32 ? 4 * elements : format == FP8 || format == INT8 ? elements : format == INT4 ? elements >> 1 : 2 * elements;
 }
 
 // load8 leaves packed values off by a power of two, which costs nothing to fold into their scale.
@@ -60,11 +60,21 @@ INLINE vec load8(int format, const void *base, long i) {
     }
     // An E4M3 byte, shifted, is the float16 of 1/256 of its value, subnormals included.
 #ifdef X86
+    if (format == INT8) return (vec)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)));
     if (format == FP8) return from_f16((halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)p)) << 7 & 0xbf80);
     return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)p)), 16);
 #else
+    if (format == INT8) return __builtin_convertvector(*(const bytes *)p, vec);
     if (format == FP8) return from_f16(__builtin_convertvector(*(const bytes *)p, halves) << 7 & 0xbf80);
     return (vec)(__builtin_convertvector(*(const halves *)p, uvec) << 16);
+#endif
+}
+
+INLINE vec gather8(const float *table, ivec at) {
+#ifdef X86
+    return (vec)_mm256_i32gather_ps(table, (__m256i)at, 4);
+#else
+    return (vec){table[at[0]], table[at[1]], table[at[2]], table[at[3]], table[at[4]], table[at[5]], table[at[6]], table[at[7]]};
 #endif
 }
 

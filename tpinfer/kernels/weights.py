@@ -1,21 +1,26 @@
 """A weight matrix as the kernels see it: plain floats, or packed values with their scales."""
 
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-Format = Literal["fp8", "int4"]
+Format = Literal["fp8", "int4", "int8"]
 INT4_PER_WORD = 8
+STORED_DTYPES: dict[Format, torch.dtype] = {"fp8": torch.uint8, "int4": torch.int32, "int8": torch.int8}
+#: What a weight may have beside its values. Each is a parameter of its module, named as in `weight_scales`.
+COMPANIONS = ("scales", "zeros", "column_groups", "lora_a", "lora_b")
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Element (row, column) is its stored value times `scales[row // row_block, (column + phase) // group]`.
+    """Element (row, column) is its stored value, less any zero point, times a scale.
 
-    `fp8` stores E4M3 bytes as uint8. `int4` stores eight signed values in an int32, lowest bits first.
-    A rank's columns may begin inside a group; `phase` says how far inside.
+    Those two are at `[row // row_block, (column + phase) // group]`. A rank's columns may begin inside a group, and
+    `phase` says how far inside. `fp8` stores E4M3 bytes as uint8. `int4` stores eight signed values in an int32,
+    lowest bits first.
     """
 
     format: Format
@@ -30,14 +35,23 @@ class Packing:
 
 @dataclass(frozen=True)
 class Weight:
-    data: Tensor  # [rows, stored columns] or [experts, rows, stored columns], contiguous
+    """With experts, each tensor has a first axis for them."""
+
+    data: Tensor  # [rows, stored columns], contiguous
     scales: Tensor | None = None  # float32
     packing: Packing | None = None
+    zeros: Tensor | None = None  # int8, in the shape of the scales
+    #: int32 [parts, columns]: each column's group, if they are not in order. Gate and up rows are a part each.
+    column_groups: Tensor | None = None
+    #: An adapter that could not be merged into packed values adds `lora_b @ lora_a`.
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
 
     @classmethod
     def of(cls, module: nn.Module, name: str = "weight") -> "Weight":
-        packing = getattr(module, f"{name}_packing", None)
-        return cls(getattr(module, name).detach(), packing and getattr(module, f"{name}_scale").detach(), packing)
+        found = {own: getattr(module, f"{name}_{own}", None) for own in COMPANIONS}
+        companions = {own: tensor.detach() for own, tensor in found.items() if tensor is not None}
+        return cls(getattr(module, name).detach(), packing=getattr(module, f"{name}_packing", None), **companions)
 
     @property
     def rows(self) -> int:
@@ -50,14 +64,29 @@ class Weight:
     def floats(self, dtype: torch.dtype, expert: int | None = None) -> Tensor:
         """The matrix, or one expert's, expanded."""
         index = ... if expert is None else expert
-        data = self.data[index]
         if self.packing is None or self.scales is None:
-            return data.to(dtype)
-        if self.packing.format == "fp8":
-            values = data.view(torch.float8_e4m3fn).float()
-        else:
-            shifts = torch.arange(0, 32, 4, device=data.device, dtype=torch.int32)
-            values = (data[..., None] << 28 - shifts >> 28).flatten(-2).float()
-        groups = (torch.arange(self.columns, device=data.device) + self.packing.phase) // self.packing.group
-        scales = self.scales[index][..., groups].repeat_interleave(self.packing.row_block, dim=-2)
-        return values.mul_(scales).to(dtype)
+            return self.data[index].to(dtype)
+        values = _levels(self.data[index], self.packing.format)
+        if self.zeros is not None:
+            values.sub_(self._spread(self.zeros, index))
+        values.mul_(self._spread(self.scales, index))
+        if self.lora_a is not None and self.lora_b is not None:
+            values.add_(self.lora_b[index].float() @ self.lora_a[index].float())
+        return values.to(dtype)
+
+    def _spread(self, by_group: Tensor, index: int | EllipsisType) -> Tensor:
+        """Scales or zero points, with one for each element."""
+        assert self.packing
+        by_row = by_group[index].repeat_interleave(self.packing.row_block, dim=-2)
+        if self.column_groups is None:
+            columns = torch.arange(self.columns, device=self.data.device)
+            return by_row[..., (columns + self.packing.phase) // self.packing.group]
+        groups = self.column_groups[index].long()
+        return by_row.gather(-1, groups.repeat_interleave(self.rows // groups.shape[-2], dim=-2))
+
+
+def _levels(data: Tensor, format: Format) -> Tensor:
+    if format == "int4":
+        shifts = torch.arange(0, 32, 4, device=data.device, dtype=torch.int32)
+        return (data[..., None] << 28 - shifts >> 28).flatten(-2).float()
+    return (data.view(torch.float8_e4m3fn) if format == "fp8" else data).float()
