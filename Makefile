@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test launch-check card-check lint gpu-check
+.PHONY: install demo test launch-check card-check census lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -17,13 +17,16 @@ demo: install
 
 # The two workers share the cores, so idle threads must sleep and not spin.
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(or $(TESTS),--ignore tests/card --ignore tests/launch)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(or $(TESTS),--ignore tests/card --ignore tests/launch --ignore tests/census)
 
 launch-check: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile tests/launch
 
 card-check: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 tests/card
+
+census: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest tests/census
 
 lint: install
 	$(BIN)/ruff check .

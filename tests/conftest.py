@@ -6,9 +6,11 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from tests.support import clips, standins
+from tests.support.all_standins import STANDINS
 from tests.support.ranks import ROOT
 from tpinfer.errors import InputError
 from tpinfer.model import hub
+from tpinfer.options import ModelOptions
 
 disable_progress_bar()
 
@@ -21,7 +23,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def standin(tmp_path_factory):
     """The folder of a stand-in, by name."""
-    return functools.cache(lambda name: standins.write(tmp_path_factory.mktemp(name), *standins.STANDINS[name]()))
+    return functools.cache(lambda name: standins.write(tmp_path_factory.mktemp(name), *STANDINS[name]()))
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +42,7 @@ def released():
 
     def fetch(name):
         try:
-            files = hub.fetch_settings(name, None, with_code=False)
+            files = hub.fetch_settings(name, ModelOptions())
             hub.fetch_weights(files)
         except InputError as error:
             pytest.skip(str(error))

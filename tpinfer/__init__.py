@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from tpinfer.errors import DoesNotFit, InputError, Stopped, TpinferError
 
 if TYPE_CHECKING:
-    from tpinfer.engine.engine import Engine, load_model
+    from tpinfer.engine.engine import Engine
+    from tpinfer.engine.load_model import load_model
     from tpinfer.engine.results import Answer, Delta, Result
 
 __all__ = ["Answer", "Delta", "DoesNotFit", "Engine", "InputError", "Result", "Stopped", "TpinferError", "load_model"]
 
-_LAZY = {"Engine": "engine", "load_model": "engine", "Answer": "results", "Delta": "results", "Result": "results"}
+_LAZY = {"Engine": "engine", "load_model": "load_model", "Answer": "results", "Delta": "results", "Result": "results"}
 
 
 def __getattr__(name: str) -> Any:

@@ -35,9 +35,9 @@ def compare(dtype, forms):
 @pytest.mark.parametrize(
     ("card", "dtype", "forms"),
     [
-        ("turing", torch.float16, [None, "int4"]),
+        ("turing", torch.float16, [None, "int4 zeros reordered"]),
         ("3090", torch.bfloat16, [None, "fp8"]),
-        ("h100", torch.float32, [None]),
+        ("h100", torch.float32, [None, "int8"]),
     ],
 )
 def test_kernels_match_their_definitions(card, dtype, forms):
@@ -48,7 +48,7 @@ def launch_at_real_widths(dtypes):
     """Qwen3-VL-30B's on eight ranks, and Qwen3.5's heads. Triton itself refuses a kernel that does not fit."""
     from tests.simulator.triton_driver import launches
 
-    for dtype, form in [(dtypes[0], None), (dtypes[1], None), (dtypes[0], "fp8"), (dtypes[1], "int4")]:
+    for dtype, form in [(dtypes[0], None), (dtypes[1], None), (dtypes[0], "fp8"), (dtypes[1], "int4 zeros")]:
         kernels = chosen(dtype)
         gate_up, down, dense = (
             cases.weight(shape, form, dtype, "cuda") for shape in [(128, 192, 2048), (128, 2048, 96), (512, 2048)]

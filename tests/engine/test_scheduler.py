@@ -10,6 +10,7 @@ from tpinfer.engine.batches import DecodeBatch, PrefillBatch
 from tpinfer.engine.cache_manager import CacheManager
 from tpinfer.engine.scheduler import Scheduler
 from tpinfer.engine.sequence import Sequence
+from tpinfer.engine.window_pages import WindowPages
 
 PAGE = 4
 
@@ -27,9 +28,13 @@ def next_token(keys):
 class Bench:
     """Runs batches. A slot or a state holds the whole prefix up to its token, since real ones depend on it."""
 
-    def __init__(self, max_num_seqs=4, step_tokens=64, num_checkpoints=0, num_stages=1):
+    def __init__(self, max_num_seqs=4, step_tokens=64, num_checkpoints=0, num_stages=1, window=0):
         rows = range(max_num_seqs + 1, max_num_seqs + 1 + num_checkpoints)
-        self.scheduler = Scheduler(CacheManager(PAGE, max_num_seqs, rows), step_tokens, num_stages)
+        most = (max_num_seqs + 1) * (-(-window // PAGE) + 4) + -(-step_tokens // PAGE)
+        self.windows, self.lent, self.window_pages = WindowPages(window, PAGE, most) if window else None, {}, {}
+        self.scheduler = Scheduler(
+            CacheManager(PAGE, max_num_seqs, rows, windows=self.windows), step_tokens, num_stages
+        )
         self.launched = deque()
         self.pool, self.is_recurrent = self.scheduler.cache.pool, num_checkpoints > 0
         self.pages, self.states, self.finished, self.num_computed = [], {}, [], 0
@@ -74,7 +79,10 @@ class Bench:
 
     def update(self, update):
         self.pages = (self.pages + [[None] * PAGE for _ in range(update.num_pages)])[: update.num_pages]
+        self.lent.update(update.window_loans)
         for source, target in update.page_copies:
+            for offset in range(PAGE) if self.windows else ():
+                self.window_pages[self.lent[target], offset] = self.window_pages.get((self.lent[source], offset))
             self.pages[target] = list(self.pages[source])
         for source, target in update.state_copies:
             self.states[target] = () if source is None else self.states.get(source)
@@ -87,6 +95,12 @@ class Bench:
                 assert self.pool.ref_counts[page] == 1, "a shared page is being written"
                 self.pages[page][index % PAGE] = keys[: index + 1]
             assert self.pages[page][index % PAGE] == keys[: index + 1], "it reads another prefix's keys"
+        for index in range(max(0, start - self.windows.window + 1), stop) if self.windows else ():
+            slot = (self.lent[work.pages[index // PAGE]], index % PAGE)
+            if index >= start:
+                self.window_pages[slot] = keys[: index + 1]
+            assert self.window_pages[slot] == keys[: index + 1], "a window reads what has been given away"
+            assert slot[0] < min(self.windows.most_pages, len(self.pages))
         assert not self.is_recurrent or self.states[work.row] == keys[:start], "it goes on from the wrong state"
         self.states[work.row] = keys[:stop]
         self.num_computed += stop - start
@@ -112,12 +126,12 @@ class Bench:
 
 
 @pytest.mark.parametrize("num_stages", [1, 3])
-@pytest.mark.parametrize("num_checkpoints", [0, 3])
-def test_random_work_leaks_no_page_writes_no_shared_one_and_starves_nobody(num_checkpoints, num_stages):
+@pytest.mark.parametrize(("num_checkpoints", "window"), [(0, 0), (3, 0), (0, 6)])
+def test_random_work_leaks_no_page_writes_no_shared_one_and_starves_nobody(num_checkpoints, window, num_stages):
     totals = Counter()
     for seed in range(60):
         draw = random.Random(seed)
-        bench = Bench(draw.randint(1, 5), draw.randint(1, 24), num_checkpoints, num_stages)
+        bench = Bench(draw.randint(1, 5), draw.randint(1, 24), num_checkpoints, num_stages, window)
         scheduler, capacities = bench.scheduler, draw.choice([[40], [60], [30, 60, 500], [500]])
         stems = [[1] * draw.randint(0, 5) + [-draw.randint(1, 2)] * draw.randint(0, 14) for _ in range(3)]
         number = aborted = 0

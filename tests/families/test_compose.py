@@ -93,7 +93,6 @@ def test_an_extreme_shape_names_the_file_and_the_cause(qwen, tmp_path):
     ("name", "video", "message"),
     [
         ("llama", False, "text only"),
-        ("gemma3", False, "both directions"),
         ("llava", True, "pictures only"),
         ("blip2", False, "one picture"),
     ],

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 from tests.support.server import serving
 from tpinfer.model import hub
+from tpinfer.options import ModelOptions
 
 FILES = {"config.json": b"{}", hub.INDEX: b'{"weight_map": {"a": "gone.safetensors"}}', hub.SINGLE: b"weights"}
 
@@ -38,7 +39,7 @@ def state(tmp_path, monkeypatch):
 
 
 def fetch(with_weights):
-    files = hub.fetch_settings("a/b", None, with_code=False)
+    files = hub.fetch_settings("a/b", ModelOptions())
     if with_weights:
         hub.fetch_weights(files)
     return files

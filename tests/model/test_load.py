@@ -12,7 +12,7 @@ from tpinfer.errors import InputError
 from tpinfer.model import slices
 from tpinfer.model.load import load_share, weight_bytes
 from tpinfer.model.partition import Part
-from tpinfer.model.prepare import check_runnable
+from tpinfer.options import EngineOptions
 
 CPU = torch.device("cpu")
 GATE_UP = "model.language_model.layers.1.mlp.experts.gate_up_proj"
@@ -129,25 +129,19 @@ def test_the_30b_is_split_within_five_percent_of_evenly(ranks, shared):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (lambda: tf.GPT2Config(n_layer=1), "no tensor-parallel plan"),
-        (lambda: tf.Olmo2Config(num_hidden_layers=1), "spans several heads"),
-        (lambda: tf.GptOssConfig(num_hidden_layers=2), "GptOssExperts"),
-        (lambda: tf.DeepseekV3Config(num_hidden_layers=1), "DeepseekV3"),
         (lambda: tf.T5Config(), "encoder-decoder"),
         (lambda: tf.ViTConfig(), "not a model that generates text"),
-        (lambda: tf.Lfm2Config(num_hidden_layers=2, layer_types=["conv", "full_attention"]), "(?i)lfm2"),
-        (lambda: tf.AutoConfig.for_model("lara_mini"), "lara_mini.*linear attention"),
+        (lambda: tf.AutoConfig.for_model("paligemma"), "paligemma: its whole prompt attends in both directions"),
+        (lambda: tf.AutoConfig.for_model("pi0"), "pi0: it has no plain embedding"),
     ],
 )
 def test_what_would_run_wrongly_is_refused_by_name(config, message, tmp_path):
     config().save_pretrained(tmp_path)
     with pytest.raises(InputError, match=message):
-        check_runnable(family_of(tmp_path).blueprint)
+        family_of(tmp_path).check_runnable(EngineOptions())
 
 
-@pytest.mark.parametrize(
-    ("kind", "advice"), [("deepseek_vl_v2", "DeepSeek's own package"), ("internvl_chat", "-hf"), ("novel", "")]
-)
+@pytest.mark.parametrize(("kind", "advice"), [("internvl_chat", "-hf"), ("novel", "")])
 def test_what_transformers_cannot_load_is_refused_from_the_config(kind, advice, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
     with pytest.raises(InputError, match=f"cannot load.*{kind}.*{advice}"):

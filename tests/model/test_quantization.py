@@ -86,12 +86,12 @@ def test_scales_that_would_be_misread_are_errors(form, ending, change, message, 
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
+        ({"quant_method": "awq", "version": "gemv"}, "awq in the gemv layout"),
+        ({"quant_method": "compressed-tensors"}, "compressed-tensors, with no scheme"),
         ({"load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "fp8"}, "fp8 without block scales"),
-        ({"quant_method": "gptq", "bits": 8}, "gptq at 8 bits"),
-        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, "gptq with desc_act"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 with E5M2"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq at 3 bits"),
+        ({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}, "auto-round's mx_fp"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "gptq in the marlin"),
     ],
 )

@@ -71,7 +71,7 @@ def check_weights(blueprint, layout, parts, stage_of_layer):
 def check_cache(blueprint, layout, parts, draw):
     config, owners = blueprint.config.text_config, Counter()
     for part in parts:
-        spec = blueprint.cache_spec(part, 1, "auto")
+        spec = blueprint.cache_spec(part, 1, "auto", 512)
         pages = draw.sample(range(20), spec.num_pages(TOKENS))
         slots = {token: slot for token in range(TOKENS) if (slot := spec.slot(pages, token)) is not None}
         # The kernels read a rank's tokens in order, from the start of its pages.

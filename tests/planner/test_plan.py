@@ -125,6 +125,6 @@ def test_the_default_model_suits_the_cards(cards, expected, shared, monkeypatch)
         dict(zip(choose.GPU_MODELS, [shared(BIG), shared("models/Qwen3-VL-4B-Instruct")])),
         choose.fetch_settings,
     )
-    monkeypatch.setattr(choose, "fetch_settings", lambda name, *_, **__: fetch(str(folders[name]), None, False))
+    monkeypatch.setattr(choose, "fetch_settings", lambda name, *_, **__: fetch(str(folders[name]), ModelOptions()))
     monkeypatch.delenv("TPINFER_MODEL", raising=False)
     assert expected in choose.choose_model(ModelOptions(), Target(True, tuple(card * GIB for card in cards)))

@@ -30,8 +30,9 @@ def write_video(
     path, frames, codec="libx264", rate=10, times=None, pix_fmt="yuv420p", options=None, setup=None, **container
 ):
     """`times` are in milliseconds. `setup(stream)` runs before the first frame."""
+    repeatable = {"mbtree": "0"} if codec == "libx264" else {}  # with it, the same frames encode differently each time
     with av.open(str(path), "w", **container) as output:
-        stream = output.add_stream(codec, rate=rate, options=options or {})
+        stream = output.add_stream(codec, rate=rate, options=repeatable | (options or {}))
         for index, image in enumerate(frames):
             if not index:
                 stream.width, stream.height, stream.pix_fmt = *image.size, pix_fmt

@@ -9,7 +9,10 @@ from tpinfer.families import open_family
 from tpinfer.families.compose import compose
 from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library, describe
+from tpinfer.kernels import Weight
 from tpinfer.model.hub import fetch_settings
+from tpinfer.model.load import load_share
+from tpinfer.model.partition import Part
 from tpinfer.options import ModelOptions, ParallelOptions, RequestOptions
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 6}
@@ -37,7 +40,20 @@ def forced_logits(engine, messages, tokens):
 
 
 def family_of(folder, **options):
-    return open_family(fetch_settings(str(folder), None, with_code=False), ModelOptions(**options))
+    own = ModelOptions(**options)
+    return open_family(fetch_settings(str(folder), own), own)
+
+
+def whole_weights(folder, **options):
+    """As one rank loads them, with any that are packed expanded again."""
+    blueprint = family_of(folder, **options).blueprint
+    blueprint.untie_if_different()
+    model = load_share(blueprint, Part(), torch.device("cpu"))
+    places = {name: name.rpartition(".") for name in blueprint.shapes}
+    return {
+        name: Weight.of(model.get_submodule(owner), leaf).floats(torch.float32)
+        for name, (owner, _, leaf) in places.items()
+    }
 
 
 def prompt_of(family, messages, **values):

@@ -50,7 +50,7 @@ def inputs_for(processor, messages, media, reorder=None):
     if not processor.chat_template:
         return processor(images=images, text=messages[0]["content"][-1]["text"], return_tensors="pt")
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    return processor(text=[text], **given, return_tensors="pt")
+    return processor(text=[text], **given, return_tensors="pt").to(torch.float32)
 
 
 @functools.cache

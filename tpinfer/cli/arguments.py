@@ -246,7 +246,7 @@ def _with_model_named(arguments: Arguments) -> Arguments:
 def _is_model(word: str) -> bool:
     """As against a picture, a video or a folder of frames."""
     if os.path.exists(word):
-        return os.path.isfile(os.path.join(word, "config.json"))
+        return any(os.path.isfile(os.path.join(word, name)) for name in ("config.json", "adapter_config.json"))
     owner, _, name = word.partition("/")
     is_hub_id = re.fullmatch(r"[\w-]+/[\w.-]+", word) and not os.path.exists(owner)
     return bool(is_hub_id) and mimetypes.guess_type(name)[0] is None

@@ -79,9 +79,14 @@ def _open_job(arguments: Arguments) -> Job:
 
 def _model_of(setup: Setup) -> dict[str, Any]:
     files = setup.blueprint.files
-    tokenizer = {"tokenizer": setup.model_options.tokenizer} if files.tokenizer_folder else {}
-    cache = {"kv_cache_dtype": "fp8"} if setup.options.kv_cache_dtype == "fp8" else {}
-    return {"model": files.name, "weights": files.identity(), "dtype": setup.blueprint.dtype_name, **tokenizer, **cache}
+    unusual = {
+        "tokenizer": setup.model_options.tokenizer if files.tokenizer_folder else None,
+        "kv_cache_dtype": "fp8" if setup.options.kv_cache_dtype == "fp8" else None,
+        "quantization": None if setup.blueprint.quantization else setup.model_options.quantization,
+        "lora": files.adapter_identity(),
+    }
+    usual = {"model": files.given_name, "weights": files.identity(), "dtype": setup.blueprint.dtype_name}
+    return usual | {key: value for key, value in unusual.items() if value}
 
 
 def _answer(job: Job, detokenizer: Detokenizer, outputs: Iterable[StepOutput], count: int) -> None:

@@ -25,7 +25,6 @@ from tpinfer.families.messages import Turn, media_parts
 from tpinfer.families.visuals import Library, describe
 from tpinfer.log import GIB
 from tpinfer.model import hub
-from tpinfer.model.prepare import check_runnable
 from tpinfer.options import (
     ConcurrencyOptions,
     EngineOptions,
@@ -105,10 +104,11 @@ def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs
     model_options, options = ModelOptions.pick(values), EngineOptions.pick(values)
     target = _target(values)
     name = choose_model(model_options, target)
-    files = hub.fetch_settings(name, model_options.revision, model_options.trust_remote_code, model_options.tokenizer)
+    files = hub.fetch_settings(name, model_options)
     family = open_family(files, model_options)
-    check_runnable(family.blueprint)
+    family.check_runnable(options)
     require_possible(family.blueprint, target.layout)
+    family.blueprint.adapter  # noqa: B018 (it is checked as it is opened)
     family.blueprint.untie_if_different()
     if not target.cuda:
         is_loaded = family.prompter.has_tokenizer and family.prompter.processor

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tpinfer.engine.sequence import RequestId
+from tpinfer.engine.window_pages import Loan
 
 
 class PageCopy(NamedTuple):
@@ -25,6 +26,9 @@ class CacheUpdate:
     num_pages: int
     page_copies: tuple[PageCopy, ...] = ()
     state_copies: tuple[StateCopy, ...] = ()
+    freed_rows: tuple[int, ...] = ()
+    #: These come before the copies.
+    window_loans: tuple[Loan, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Gives sequences their pages and rows, starting each from the longest prefix that the cache already holds."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tpinfer.engine.batches import CacheUpdate, PageCopy, StateCopy
 from tpinfer.engine.page_pool import PagePool, StateCheckpoint, StateCheckpoints
 from tpinfer.engine.sequence import Sequence
+from tpinfer.engine.window_pages import WindowPages
 
 #: Text this short takes one step anyway. Computed whole, it gives the same rounding every time.
 SHORT_PROMPT_PAGES = 2
@@ -29,23 +32,36 @@ class Prefix(NamedTuple):
 class CacheManager:
     """The pool grows when running sequences need it to, and never merely to keep old prefixes."""
 
-    def __init__(self, page_size: int, max_num_seqs: int, checkpoint_rows: range) -> None:
+    def __init__(
+        self,
+        page_size: int,
+        max_num_seqs: int,
+        checkpoint_rows: range,
+        shares_prefixes: bool = True,
+        windows: WindowPages | None = None,
+    ) -> None:
+        self.shares_prefixes, self.windows = shares_prefixes, windows
         self.page_size, self.checkpoint_rows = page_size, checkpoint_rows
         self.pool, self.checkpoints = PagePool(), StateCheckpoints(checkpoint_rows)
         self.free_rows = list(reversed(range(max_num_seqs)))
         self.page_copies: list[PageCopy] = []
         self.state_copies: list[StateCopy] = []
+        self.freed_rows: list[int] = []
 
     def pages_for(self, num_tokens: int) -> int:
         return math.ceil(num_tokens / self.page_size)
 
     def take_update(self) -> CacheUpdate:
-        update = CacheUpdate(self.pool.num_pages, tuple(self.page_copies), tuple(self.state_copies))
-        self.page_copies, self.state_copies = [], []
+        loans = self.windows.take_loans() if self.windows else ()
+        update = CacheUpdate(
+            self.pool.num_pages, tuple(self.page_copies), tuple(self.state_copies), tuple(self.freed_rows), loans
+        )
+        self.page_copies, self.state_copies, self.freed_rows = [], [], []
         return update
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
-        if self.pages_for(len(sequence)) <= SHORT_PROMPT_PAGES and not sequence.media:
+        is_short = self.pages_for(len(sequence)) <= SHORT_PROMPT_PAGES and not sequence.media
+        if is_short or not self.shares_prefixes:
             return Prefix(0, [], None, 0)
         limit = len(sequence) - 1  # the last token always runs, since its logits give the next one
         pages, num_matched = [], 0
@@ -56,6 +72,8 @@ class CacheManager:
             if count < self.page_size:
                 break
         num_tokens, state_row = self._find_state(sequence, num_matched) if self.checkpoints else (num_matched, None)
+        if self.windows:
+            num_tokens = self.windows.longest_prefix(pages, num_tokens)
         if num_tokens < self.page_size:  # not worth a copy
             return Prefix(0, [], None, num_matched)
         return Prefix(num_tokens, pages[: self.pages_for(num_tokens)], state_row, num_matched)
@@ -75,12 +93,16 @@ class CacheManager:
         self.pool.resize(0)
         self.pool.resize(num_pages)
         self.checkpoints = StateCheckpoints(self.checkpoint_rows)
+        if self.windows:
+            self.windows.forget_all()
 
     def shrink_for(self, sequence: Sequence) -> None:
         """While nothing runs, give up memory that this sequence's activations need."""
         if self.pool.num_pages > (most := self._most_pages([sequence])):
             self.pool.resize(most)
             self.page_copies.clear()
+            if self.windows:
+                self.windows.forget_all()
 
     def admit(self, sequence: Sequence, prefix: Prefix, running: list[Sequence]) -> bool:
         """Give it a row, and pages for the tokens that it has. False if it must wait for others to finish."""
@@ -100,7 +122,9 @@ class CacheManager:
         if len(prefix.pages) > len(shared):  # it goes on to write in this page, so it needs a copy of its own
             self.page_copies.append(PageCopy(prefix.pages[-1], own[0]))
         sequence.pages, sequence.row = (*shared, *own), self.free_rows.pop()
-        sequence.num_computed_tokens = prefix.num_tokens
+        sequence.num_computed_tokens = sequence.num_scheduled_tokens = prefix.num_tokens
+        if len(prefix.pages) > len(shared):
+            self._lend_windows([own[0]], [sequence, *running])
         if self.checkpoints:
             self._start_state(sequence, prefix)
         return True
@@ -125,6 +149,20 @@ class CacheManager:
                 return False
             sequence.pages += (self.pool.allocate(),)
         return True
+
+    def schedule(self, sequence: Sequence, stop: int, running: list[Sequence]) -> None:
+        """Note that its tokens up to `stop` are in the next batch."""
+        sequence.num_scheduled_tokens = stop
+        self._lend_windows(
+            sequence.pages[sequence.num_computed_tokens // self.page_size : self.pages_for(stop)], running
+        )
+
+    def _lend_windows(self, pages: Iterable[int], running: list[Sequence]) -> None:
+        if not (windows := self.windows):
+            return
+        seen = (own.pages[windows.seen(own.num_computed_tokens, own.num_scheduled_tokens)] for own in running)
+        to_copy = (page for page_copy in self.page_copies for page in page_copy)
+        windows.lend(pages, itertools.chain(to_copy, itertools.chain.from_iterable(seen)), self.pool.num_pages)
 
     def _most_pages(self, sequences: list[Sequence]) -> int:
         return self.pages_for(min(sequence.kv_capacity for sequence in sequences))
@@ -158,4 +196,5 @@ class CacheManager:
             self.checkpoints.publish(StateCheckpoint(row, computed, sequence.prefix_hash(computed)))
         self.pool.release(sequence.pages)
         self.free_rows.append(sequence.row)
+        self.freed_rows.append(sequence.row)
         sequence.pages, sequence.row, sequence.num_computed_tokens = (), -1, 0

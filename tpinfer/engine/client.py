@@ -25,6 +25,7 @@ from tpinfer.engine.roles import Role, take_role
 from tpinfer.engine.runner import Runner
 from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.setup import Setup
+from tpinfer.engine.stock_runner import StockRunner
 from tpinfer.errors import Stopped, TpinferError, explained, reading
 from tpinfer.planner.job import context_limit, max_num_batched_tokens
 
@@ -48,7 +49,7 @@ class Client:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.world = setup, setup.world
         model, kernels = load_weights(setup), choose_kernels(setup)
-        runner = Runner(setup, model, kernels)
+        runner = (StockRunner if setup.blueprint.paging_obstacle else Runner)(setup, model, kernels)
         step_tokens = max_num_batched_tokens(setup.options, setup.target.cuda)
         if setup.target.cuda and setup.max_num_seqs > 1:  # its pool may fill the card, so what is free is measured
             runner.warm_up(min(step_tokens, context_limit(setup.family, setup.options)[0]))

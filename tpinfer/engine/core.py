@@ -19,6 +19,7 @@ from tpinfer.engine.sampling.sampler import sample
 from tpinfer.engine.scheduler import Scheduler
 from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.vision import DamagedFrames
+from tpinfer.engine.window_pages import WindowPages
 from tpinfer.errors import InputError, Stopped, TpinferError, explained
 
 
@@ -177,6 +178,8 @@ class Core:
         try:
             output = self.runner.prefill(batch, features) if batch.chunks else torch.empty(0)
         except TpinferError as error:
+            if not error.shared:
+                raise
             self._blame(batch, error)
             return replace(batch, chunks=()), torch.empty(0)
         for chunk in batch.chunks:
@@ -299,7 +302,8 @@ def _sampled_token(row: list[float], num_top: int) -> SampledToken | None:
 
 def _new_scheduler(runner: Runner, max_num_batched_tokens: int, num_stages: int) -> Scheduler:
     spec = runner.cache.spec
-    cache = CacheManager(spec.page_size, spec.max_num_seqs, spec.checkpoint_rows)
+    windows = WindowPages(spec.window, spec.page_size, spec.most_window_pages) if spec.window else None
+    cache = CacheManager(spec.page_size, spec.max_num_seqs, spec.checkpoint_rows, spec.is_paged, windows)
     return Scheduler(cache, max_num_batched_tokens, num_stages)
 
 

@@ -1,4 +1,4 @@
-"""The two ways in from Python: a sharded Transformers model, and the engine."""
+"""The engine, from Python."""
 
 import functools
 import threading
@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 from tpinfer import log
 from tpinfer.engine.call_guard import CallGuard
 from tpinfer.engine.client import Client
-from tpinfer.engine.loading import choose_kernels, load_weights
 from tpinfer.engine.requests import Request
 from tpinfer.engine.results import Delta, Result
 from tpinfer.engine.runner import Runner
@@ -19,13 +18,12 @@ from tpinfer.engine.setup import set_up
 from tpinfer.errors import InputError, TpinferError, reading
 from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library
-from tpinfer.model.prepare import prepare_model
 from tpinfer.options import (
     CallOptions,
     ConcurrencyOptions,
     EngineOptions,
-    ModelOptions,
     ParallelOptions,
+    PretrainedOptions,
     refuse_unknown,
 )
 from tpinfer.planner.prompting import Remarks
@@ -34,32 +32,16 @@ from tpinfer.planner.prompting import Remarks
 KEPT_MEDIA = 32
 
 
-def load_model(model: Any = None, **options: Any) -> Any:
-    """An ordinary Transformers model that holds this rank's share. Every rank calls it, and then `generate`, alike.
-
-    `model` is a hub id or a folder. `options` are the model and memory flags: `dtype`, `revision` and so on.
-    """
-    refuse_unknown(options, ModelOptions, EngineOptions)
-    engine_options = EngineOptions.pick(options)
-    if engine_options.kv_cache_dtype != "auto":
-        raise InputError("kv_cache_dtype is for Engine. A model from load_model uses Transformers' own cache.")
-    setup = set_up(ModelOptions.pick({**options, "model": model}), engine_options, ParallelOptions())
-    setup.require_weights_fit()
-    share = load_weights(setup)
-    prepare_model(share, setup.blueprint.shares(setup.part), setup.world.communicator, choose_kernels(setup), None)
-    return share
-
-
 class Engine:
     """Answers conversations on the fast path. Every rank makes the same calls, and gets the same answers.
 
-    `model` and `options` are as for `load_model`, with `max_num_seqs` and the layout's sizes, such as
-    `pipeline_parallel_size`. Use it in a `with` block, or call `close`.
+    `model` is a hub id or a folder. `options` are the flags for the model, memory and layout, such as `dtype` and
+    `pipeline_parallel_size`, and `max_num_seqs`. Use it in a `with` block, or call `close`.
     """
 
     def __init__(self, model: Any = None, **options: Any) -> None:
-        refuse_unknown(options, ModelOptions, EngineOptions, ConcurrencyOptions, ParallelOptions)
-        model_options = ModelOptions.pick({**options, "model": model})
+        refuse_unknown(options, PretrainedOptions, EngineOptions, ConcurrencyOptions, ParallelOptions)
+        model_options = PretrainedOptions.pick({**options, "model": model})
         max_num_seqs = ConcurrencyOptions.pick(options).max_num_seqs
         setup = set_up(model_options, EngineOptions.pick(options), ParallelOptions.pick(options), max_num_seqs)
         setup.prepare_for_engine()

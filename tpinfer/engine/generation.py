@@ -67,6 +67,7 @@ class Generation:
             request.num_slots,
             request.kv_capacity,
             runner.page_size,
+            runner.cache.spec.keeps_media_whole,
         )
         self.prompter, self.sample = runner.family.prompter, request_id.sample
         #: Text is made elsewhere. It is needed here only to find a stop.

@@ -23,10 +23,12 @@ def load_weights(setup: Setup) -> Any:
     log.note(f"{setup.family.name} in {blueprint.dtype_name} on {setup.layout.described('rank')} ({world.device.type})")
     if setup.layout.pp > 1:
         log.note(f"Layers on each stage: {', '.join(str(len(layers)) for layers in setup.target.stages)}")
-    if remark := setup.family.route_remark():
+    for remark in filter(None, [setup.family.route_remark(), *blueprint.remarks()]):
         log.note_once(remark)
     if setup.layout.tp > 1 and (whole := blueprint.unsplit_share()) > UNSPLIT_SHARE:
-        log.note_once(f"{whole:.0%} of the language weights have no rule in the plan, so every rank holds them.")
+        log.note_once(
+            f"{whole:.0%} of the language weights are in layers that are not split, so every rank holds them."
+        )
 
     def load() -> Any:
         with naming_out_of_memory("loading weights", "", world):

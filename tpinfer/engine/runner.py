@@ -38,10 +38,13 @@ class Runner:
         self.shares, self.weight_bytes = blueprint.shares(part), weight_bytes(model)
         self.cache = Cache(setup.cache_spec, self.world.device)
         self.page_size = self.cache.spec.page_size
-        most_heads = math.ceil(max(own.units for own in blueprint.blocks if own.kind == "attention") / part.tp_size)
+        most_heads = math.ceil(
+            max([0, *(own.units for own in blueprint.blocks if own.kind == "attention")]) / part.tp_size
+        )
         self.context = ForwardContext(self.cache, kernels, self.dcp_group.communicator, most_heads)
         self.graphs, self.head_graphs = Graphs(self.group), Graphs(self.group)
-        prepare_model(model, self.shares, self.group.communicator, kernels, self.context)
+        context = self.context if self.cache.spec.is_paged else None
+        prepare_model(model, self.shares, self.group.communicator, kernels, context, is_for_engine=True)
         self.stage: StageForward | None = None
         if part.layers is not None:
             self.stage = StageForward(model, model.get_submodule(blueprint.layer_list), part.layers)
@@ -69,13 +72,14 @@ class Runner:
         batch = PrefillBatch(CacheUpdate(len(pages)), (chunk,))
         self.update_cache(batch.update)
         self.prefill(batch, [], None if self.part.has_ends else self._zeros(tokens, self.blueprint.hidden_size))
-        self.update_cache(CacheUpdate(0))
+        self.update_cache(CacheUpdate(0, freed_rows=(0,)))
 
     def update_cache(self, update: CacheUpdate) -> None:
         if update.num_pages != self.cache.num_pages:
             self.graphs.clear()
             with naming_out_of_memory("the KV cache", "--max-total-tokens, --max-tokens or --fps", self.world):
                 self.cache.resize(update.num_pages)
+        self.cache.lend_window_pages(update.window_loans)
         for page_copy in update.page_copies:
             self.cache.copy_page(*page_copy)
         for state_copy in update.state_copies:
@@ -115,7 +119,7 @@ class Runner:
         ids = packed([chunk.token_ids for chunk in chunks])[None]  # [1, tokens]
         positions = packed([chunk.positions for chunk in chunks])  # [axes, tokens]
         slots = [[self.cache.slot(own.pages, token) for token in range(own.start, own.stop)] for own in chunks]
-        self.context.layout = PrefillLayout(self._spans(chunks), packed(slots))
+        self.context.begin(PrefillLayout(self._spans(chunks), packed(slots)))
         inputs = {"input_ids": ids}
         if features:
             is_media = packed([chunk.is_media for chunk in chunks])[None]
@@ -142,17 +146,17 @@ class Runner:
         self, chunks: Sequence[Chunk], tokens: int, logit_rows: int
     ) -> Iterator[tuple[Callable[[Tensor], Tensor], tuple[int, ...]]]:
         """Those of a prefill step in order, each with its shape."""
-        tp, dcp = self.group.communicator, self.dcp_group.communicator
+        tp, dcp, spec = self.group.communicator, self.dcp_group.communicator, self.cache.spec
         if tp.size == 1:
             return
         if self.part.has_ends:
             yield tp.all_reduce, (tokens, self.model.get_input_embeddings().weight.shape[1])
         for block in (share.block for share in self.shares if share.block.kind != "vocabulary"):
-            for chunk in chunks if block.kind == "attention" and dcp.size > 1 else ():
-                yield (
-                    dcp.all_gather,
-                    (2, 1, math.ceil(chunk.stop / dcp.size), self.blueprint.module(block.module).head_dim),
-                )
+            if block.kind == "attention" and dcp.size > 1:
+                layer = spec.layers[self.blueprint.module(block.module).layer_idx]
+                for chunk in chunks:
+                    skipped = spec.pages_before_window(chunk.start) * spec.page_size if layer.window else 0
+                    yield dcp.all_gather, (2, 1, math.ceil((chunk.stop - skipped) / dcp.size), layer.head_dim)
             yield tp.all_reduce, (tokens, self.blueprint.hidden_size)
         if not self.stage:
             yield tp.all_reduce, (logit_rows, self.blueprint.blocks[-1].units)
@@ -175,7 +179,7 @@ class Runner:
     def decode_step(self, inputs: Tensor) -> Tensor:
         """All that varies is in the page tables and in `inputs`, [5, batch], so that a graph can repeat it."""
         token_ids, positions, rows, lengths, slots = (inputs[field] for field in range(5))
-        self.context.layout = Paging(self.cache.page_tables, rows, lengths, slots, PAGE_SIZE)
+        self.context.begin(Paging(self.cache.page_tables, rows, lengths, slots, PAGE_SIZE))
         forward = partial(self._forward, positions[:, None], 1, input_ids=token_ids[:, None])
         if not self.stage:
             return forward()[:, -1]

@@ -95,6 +95,7 @@ class Scheduler:
             if sequence.is_decoding and self._make_slot(sequence):  # unless an older one has just preempted it
                 sequence.last_decode_step = step
                 length = len(sequence)
+                self.cache.schedule(sequence, length, self.running)
                 position = sequence.answer_position(length - 1)
                 token_id = sequence.token_ids[-1]
                 tokens.append(
@@ -119,10 +120,11 @@ class Scheduler:
                 break
             start = sequence.num_computed_tokens
             end = sequence.num_prompt_tokens if start < sequence.num_prompt_tokens else len(sequence)
-            stop = min(end, start + budget)
+            stop = sequence.chunk_end(start, min(end, start + budget))
+            self.cache.schedule(sequence, stop, self.running)
             chunks += self._chunks(sequence, start, stop)
             budget -= stop - start
-            if not budget or sequence.prefills_alone:
+            if budget <= 0 or stop < end or sequence.prefills_alone:
                 break
         return PrefillBatch(self.cache.take_update(), tuple(chunks)) if chunks else None
 
@@ -149,7 +151,7 @@ class Scheduler:
 
     def _will_be_cached(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Whether a running sequence is about to compute much that this one could then reuse."""
-        for other in self.running:
+        for other in self.running if self.cache.shares_prefixes else ():
             if other.is_prefilling:
                 gained = sequence.cache_keys[prefix.num_tokens : sequence.common_prefix(other)]
                 if len(gained) >= WORTH_WAITING_TOKENS or min(gained, default=0) < 0:

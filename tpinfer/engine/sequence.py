@@ -26,13 +26,14 @@ class Sequence:
         num_slots: int,
         kv_capacity: int,
         page_size: int,
+        keeps_media_whole: bool = False,
     ) -> None:
         """`cache_keys` are the tokens, with a negative number that identifies the media for each placeholder.
 
         `positions` is [axes, tokens]. The pool needs at least `num_slots` tokens, and may have at most `kv_capacity`.
         """
         self.request_id, self.page_size = request_id, page_size
-        self.num_slots, self.kv_capacity = num_slots, kv_capacity
+        self.num_slots, self.kv_capacity, self.keeps_media_whole = num_slots, kv_capacity, keeps_media_whole
         self.token_ids = array("q", token_ids.astype(np.int64).tobytes())
         self.cache_keys = array("q", cache_keys.astype(np.int64).tobytes())
         self.num_prompt_tokens = len(token_ids)
@@ -49,7 +50,7 @@ class Sequence:
         self.arrival = 0
         self.row = -1
         self.pages: tuple[int, ...] = ()
-        self.num_computed_tokens = 0
+        self.num_computed_tokens = self.num_scheduled_tokens = 0
         #: Prompt tokens that were found in the cache, when it first ran.
         self.num_cached_tokens: int | None = None
         #: Token counts after which its recurrent state is to be saved.
@@ -75,6 +76,15 @@ class Sequence:
         self.awaits_token = False
         self.token_ids.append(token_id)
         self.cache_keys.append(token_id + self.answer_key_offset)
+
+    def chunk_end(self, start: int, stop: int) -> int:
+        """`stop`, or if that would cut a picture which has to stay whole, its start or else its end."""
+        keys = self.cache_keys
+        if not self.keeps_media_whole or stop == len(self) or keys[stop] >= 0:
+            return stop
+        if before := next((index + 1 for index in reversed(range(start, stop)) if keys[index] >= 0), None):
+            return before
+        return next((index for index in range(stop, len(self)) if keys[index] >= 0), len(self))
 
     def answer_position(self, index: int) -> int:
         return self.first_answer_position + index - self.num_prompt_tokens

@@ -16,12 +16,12 @@ from tpinfer.model import hub
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.cache import CacheSpec
 from tpinfer.model.partition import Part
-from tpinfer.model.prepare import check_runnable
 from tpinfer.options import EngineOptions, ModelOptions, ParallelOptions, RequestOptions
 from tpinfer.planner import placement
 from tpinfer.planner.advice import require_fit
 from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
+from tpinfer.planner.job import max_num_batched_tokens
 from tpinfer.planner.target import Target, card_limit, card_target, host_limit, host_target
 
 
@@ -57,11 +57,12 @@ class Setup:
 
     @property
     def cache_spec(self) -> CacheSpec:
-        return self.blueprint.cache_spec(self.part, self.max_num_seqs, self.options.kv_cache_dtype)
+        step_tokens = max_num_batched_tokens(self.options, self.target.cuda)
+        return self.blueprint.cache_spec(self.part, self.max_num_seqs, self.options.kv_cache_dtype, step_tokens)
 
     def prepare_for_engine(self) -> None:
         """Check that the engine can run this model, load its processor, and settle the stages."""
-        self.world.together(lambda: check_runnable(self.blueprint))
+        self.world.together(lambda: self.family.check_runnable(self.options))
         self.world.together(lambda: self.family.prompter.processor)
         target = _measure_target(self.world, self.options, self.layout)
         self.target = replace(target, stages=self.world.on_first(lambda: placement.stages(self.blueprint, target)))
@@ -92,7 +93,7 @@ class Setup:
     def first_layers(self, count: int, model_options: ModelOptions) -> "Setup":
         """The same checkpoint cut short, with other kernels or another dtype if asked."""
         dtype = self.blueprint.dtype if model_options.dtype == "auto" else getattr(torch, model_options.dtype)
-        family = type(self.family)(self.blueprint.first_layers(count, dtype, self.family.extra_plan))
+        family = type(self.family)(self.blueprint.first_layers(count, dtype))
         self.world.together(lambda: placement.require_possible(family.blueprint, self.layout))
         shorter = replace(self, family=family, model_options=model_options)
         shorter.prepare_for_engine()
@@ -111,6 +112,7 @@ def set_up(
     files = _fetch_settings(world, name, model_options)
     family = world.together(lambda: open_family(files, model_options, has_bfloat16))
     world.together(lambda: placement.require_possible(family.blueprint, layout))
+    world.together(lambda: family.blueprint.adapter)  # a wrong one is refused before the model is downloaded
     world.on_first(family.blueprint.untie_if_different)
     stage_group, dcp_group = (group_of(world, size, model_options) for size in (layout.tp, layout.dcp))
     return Setup(
@@ -131,12 +133,8 @@ def _measure_target(world: World, options: EngineOptions, layout: Layout) -> Tar
 
 def _fetch_settings(world: World, name: str, options: ModelOptions) -> hub.ModelFiles:
     """Rank 0 fixes the commit, one rank on each node downloads it, and the others read that node's copy."""
-    with_code, leads_node = options.trust_remote_code, world.place.local_rank == 0
-    files = world.on_first(lambda: hub.fetch_settings(name, options.revision, with_code, options.tokenizer))
-    fetches = leads_node and world.rank > 0
-    own = world.together(
-        lambda: hub.fetch_settings(name, files.commit, with_code, options.tokenizer) if fetches else files
-    )
+    files, leads_node = world.on_first(lambda: hub.fetch_settings(name, options)), world.place.local_rank == 0
+    own = world.together(lambda: hub.fetch_settings(name, options, files) if leads_node and world.rank else files)
     copies = world.all_gather_object((world.host, own) if leads_node else None)
     # Nodes can share a host name, as containers do. A rank's own node is the nearest one before it.
     earlier = reversed(copies[: world.rank + 1])

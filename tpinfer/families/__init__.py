@@ -1,10 +1,12 @@
-"""The little that differs by model: media tokens, positions and missing plans."""
+"""The little that differs by model: how its pictures and video become tokens."""
 
 import torch
 
 from tpinfer import log
 from tpinfer.families.base import Family
 from tpinfer.families.blip2 import Blip2
+from tpinfer.families.deepseek_vl2 import DeepseekVL2
+from tpinfer.families.grouped import Grouped, SharedBudget
 from tpinfer.families.internvl import InternVL
 from tpinfer.families.llava_onevision import LlavaOnevision
 from tpinfer.families.ovis2 import Ovis2
@@ -17,14 +19,22 @@ from tpinfer.options import ModelOptions
 #: By `model_type`. Any other takes the general route.
 FAMILIES: dict[str, type[Family]] = {
     "blip-2": Blip2,
+    "deepseek_vl_v2": DeepseekVL2,
+    "gemma4": Grouped,
+    "glm4v": SharedBudget,
+    "glm4v_moe": SharedBudget,
+    "kimi_k25": Grouped,
     "internvl": InternVL,
     "llava_onevision": LlavaOnevision,
     "ovis2": Ovis2,
     "qwen2_5_vl": Qwen25VL,
+    "qwen2_vl": Qwen25VL,
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VL,
+    "qwen4": Qwen3VL,
+    "qwen4_moe": Qwen3VL,
     "smolvlm": SmolVLM,
 }
 EMULATED = "it is emulated, slowly, and attention takes more memory than planned. --dtype float16 avoids both"
@@ -41,6 +51,4 @@ def open_family(files: ModelFiles, options: ModelOptions, has_bfloat16: bool = T
         outcome = "float16 is used" if options.dtype == "auto" else EMULATED
         log.note(f"These cards have no native bfloat16, so {outcome}.")
     family = FAMILIES.get(config.model_type, Family)
-    return family(
-        Blueprint(files, config, dtype, family.extra_plan, options.trust_remote_code, options.language_model_only)
-    )
+    return family(Blueprint(files, config, dtype, options))

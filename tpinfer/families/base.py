@@ -1,25 +1,38 @@
 """A model with the two halves of what differs by family."""
 
-from collections.abc import Mapping
+import copy
+from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar
 
 from tpinfer.families.encoder import Encoder
 from tpinfer.families.prompter import Prompter
 from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.prepare import check_runnable
+from tpinfer.options import EngineOptions
 
 
 class Family:
-    """As it stands it is the general route, for any model with a plan."""
+    """As it stands it is the general route, for any model."""
 
     prompter_type: ClassVar[type[Prompter]] = Prompter
     encoder_type: ClassVar[type[Encoder]] = Encoder
-    #: Rules that the model's own `tp_plan` lacks.
-    extra_plan: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint, self.config, self.name = blueprint, blueprint.config, blueprint.files.name
+        self.blueprint, self.config, self.name = blueprint, blueprint.config, blueprint.files.given_name
         self.prompter = self.prompter_type(blueprint)
         self.encoder = self.encoder_type(self.prompter)
+
+    @cached_property
+    def in_fp8(self) -> "Family":
+        """For planning what --quantization fp8 would do. It shares this one's processor."""
+        family, own = copy.copy(self), self.blueprint
+        family.blueprint = Blueprint(own.files, own.config, own.dtype, replace(own.options, quantization="fp8"))
+        family.blueprint.tied = own.tied
+        return family
+
+    def check_runnable(self, options: EngineOptions) -> None:
+        check_runnable(self.blueprint, self.encoder.language_model(self.blueprint.skeleton), options.kv_cache_dtype)
 
     def route_remark(self) -> str | None:
         if type(self) is not Family:

@@ -1,7 +1,7 @@
-"""BLIP-2 on OPT: no plan and no chat template. One picture's query tokens come first, then the text as it is."""
+"""BLIP-2 on OPT: no chat template. One picture's query tokens come first, then the text as it is."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -50,9 +50,3 @@ class Blip2Encoder(Encoder):
 class Blip2(Family):
     prompter_type = Blip2Prompter
     encoder_type = Blip2Encoder
-    extra_plan: ClassVar[Mapping[str, str]] = {
-        "*.self_attn.[qkv]_proj": "colwise",
-        "*.self_attn.out_proj": "rowwise",
-        "*.fc1": "colwise",
-        "*.fc2": "rowwise",
-    }

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
+from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
+from tpinfer.errors import InputError
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter, frame_pixels
 from tpinfer.media import Sample
@@ -56,11 +57,18 @@ class Encoder:
 
     def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
         """[tokens, depth, hidden]"""
-        encoder = (model if hasattr(model, "get_image_features") else model.base_model).get_image_features
+        return self.features(model, "image", inputs)
+
+    def features(self, model: Any, kind: str, inputs: dict[str, Any]) -> Tensor:
+        name = f"get_{kind}_features"
+        encoder = getattr(model if hasattr(model, name) else model.base_model, name)
         taken = inspect.signature(encoder).parameters
-        return as_rows(
-            encoder(**{key: value for key, value in inputs.items() if key in taken}, return_dict=True).pooler_output
-        )[:, None]
+        output = encoder(**{key: value for key, value in inputs.items() if key in taken}, return_dict=True)
+        if output.get("deepstack_features"):
+            raise InputError(
+                f"{self.config.model_type} adds pictures to several layers, in a way that tpinfer does not know."
+            )
+        return as_rows(output.pooler_output)[:, None]
 
     def language_model(self, model: Any) -> Any:
         """What turns tokens or embeddings into logits."""
@@ -71,6 +79,12 @@ class Encoder:
         embeddings = model.get_input_embeddings()(ids.masked_fill(is_media, 0))
         embeddings[is_media] = features[:, 0]
         return {"inputs_embeds": embeddings}
+
+
+def resized_as_processor(image: Image.Image, visual: Visual, prompter: Prompter) -> Tensor:
+    """But to a size that was fixed for the whole video, and not for these few frames."""
+    resample = getattr(prompter.processor, f"{visual.kind}_processor").resample
+    return resize(pil_to_tensor(image), list(visual.size[::-1]), int(resample), antialias=True)
 
 
 def as_rows(features: Tensor | Sequence[Tensor]) -> Tensor:

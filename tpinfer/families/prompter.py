@@ -1,5 +1,6 @@
 """How a conversation becomes tokens. This is the general route; a family overrides the little that differs."""
 
+import inspect
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -20,9 +21,9 @@ from tpinfer.media import Clip, Picture, Sample, limits
 from tpinfer.media.base import Stretch
 from tpinfer.model import internals
 from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.hub import TOKENIZER_FILES
 from tpinfer.options import PartOptions
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
@@ -45,15 +46,24 @@ class Prompter:
         self.multimodal = hasattr(blueprint.skeleton, "get_image_features") or hasattr(
             blueprint.skeleton.base_model, "get_image_features"
         )
-        ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video"))
-        self.placeholder_ids = [token for token in dict.fromkeys(ids) if token is not None] if self.multimodal else []
         self.template = lru_cache(maxsize=8)(self._template)
         self._picture_layout = lru_cache(maxsize=4096)(self._probe_picture)
+
+    @cached_property
+    def placeholder_ids(self) -> list[int]:
+        ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video"))
+        return [token for token in dict.fromkeys(ids) if token is not None] if self.has_processor else []
 
     @property
     def has_tokenizer(self) -> bool:
         files = self.blueprint.files
         return any(((files.tokenizer_folder or files.folder) / name).exists() for name in TOKENIZER_FILES)
+
+    @cached_property
+    def has_processor(self) -> bool:
+        files = self.blueprint.files
+        folders = {files.folder, files.tokenizer_folder or files.folder}
+        return self.multimodal and any((folder / name).exists() for folder in folders for name in PROCESSOR_FILES)
 
     @cached_property
     def processor(self) -> Any:
@@ -70,9 +80,9 @@ class Prompter:
 
     def _load_processor(self) -> Any:
         """Another tokenizer brings its processor's settings if it has any. Otherwise they stay the model's."""
-        files, trust = self.blueprint.files, {"trust_remote_code": self.blueprint.trust_remote_code}
+        files, trust = self.blueprint.files, {"trust_remote_code": self.blueprint.options.trust_remote_code}
         folder = files.tokenizer_folder or files.folder
-        if not self.multimodal:
+        if not self.has_processor:
             return AutoTokenizer.from_pretrained(folder, **trust)
         if folder == files.folder or any((folder / name).exists() for name in PROCESSOR_FILES):
             return AutoProcessor.from_pretrained(folder, **trust)
@@ -115,10 +125,17 @@ class Prompter:
         return None
 
     def media_refusal(self) -> str | None:
-        if self.blueprint.language_model_only:
+        if self.blueprint.options.language_model_only:
             return "The vision tower is not loaded (--language-model-only), so the model takes text only."
-        if type(self) is Prompter and {"token_type_ids", "mm_token_type_ids"} & set(self.processor.model_input_names):
-            why = "its pictures need attention in both directions, or positions of their own"
+        if not self.has_processor:
+            return f"{self.name} has no {' or '.join(PROCESSOR_FILES)}, so it takes text only."
+        model = self.blueprint.skeleton
+        has_unknown_mask = "token_type_ids" in self.processor.model_input_names and not internals.picture_mask_argument(
+            model
+        )
+        has_unknown_positions = hasattr(model.base_model, "get_rope_index") and not self.positions_follow_grids
+        if type(self) is Prompter and (has_unknown_mask or has_unknown_positions):
+            why = "its pictures need a mask or positions in a form that tpinfer does not know"
             return f"tpinfer runs {self.config.model_type} on text only: {why}."
         return None
 
@@ -133,7 +150,7 @@ class Prompter:
         return str(getattr(self.processor, f"{kind}_token", None) or "")
 
     def _template(self, own: str | None) -> ChatTemplate:
-        placeholders = {kind: self.placeholder(kind) for kind in ("image", "video")} if self.multimodal else {}
+        placeholders = {kind: self.placeholder(kind) for kind in ("image", "video")} if self.has_processor else {}
         return self.template_type(self.processor, self.name, placeholders, own)
 
     def expand(self, text: str, visuals: Sequence[Visual]) -> str:
@@ -143,7 +160,7 @@ class Prompter:
 
     def with_opening(self, ids: np.ndarray, has_template: bool) -> np.ndarray:
         """Processors add the opening token unless the template has. A lone tokenizer's template is left to itself."""
-        opening = self.tokenizer("")["input_ids"][:1] if self.multimodal or not has_template else []
+        opening = self.tokenizer("")["input_ids"][:1] if self.has_processor or not has_template else []
         lacks_opening = opening == [self.tokenizer.bos_token_id] and ids[:1].tolist() != opening
         return np.insert(ids, 0, opening) if lacks_opening else ids
 
@@ -168,16 +185,17 @@ class Prompter:
     def describe_picture(self, picture: Picture, options: PartOptions, pictures: int) -> Visual:
         """`pictures` counts those in the whole prompt."""
         size, settings = self.input_size(picture, options), self.picture_settings(picture, options, pictures)
-        shape, text = self._picture_layout(size, json.dumps(settings))
+        shape, text, grid = self._picture_layout(size, json.dumps(settings))
         num_pieces = math.prod(shape[:-3]) if self.tiled else 1
         pieces = [self.count_placeholders(text) // num_pieces] * num_pieces
         pixels = math.prod(shape) // 3 // num_pieces
-        return Visual(picture, options, [], size, _tiled_size(shape, size), text, pieces, pixels, settings)
+        return Visual(picture, options, [], size, _tiled_size(shape, size), text, pieces, pixels, settings, grid)
 
-    def _probe_picture(self, size: tuple[int, int], settings: str) -> tuple[tuple[int, ...], str]:
-        """The shape of its pixels, and its text. `settings` is JSON, so that the answer can be kept."""
+    def _probe_picture(self, size: tuple[int, int], settings: str) -> tuple[tuple[int, ...], str, tuple[int, ...]]:
+        """The shape of its pixels, its text and any grid. `settings` is JSON, so that the answer can be kept."""
         inputs, text = self.probe("image", (3, size[1], size[0]), json.loads(settings))
-        return tuple(inputs["pixel_values"].shape), text
+        grid = tuple(inputs["image_grid_thw"][0].tolist()) if "image_grid_thw" in inputs else ()
+        return tuple(inputs["pixel_values"].shape), text, grid
 
     def describe_video(self, clip: Clip, stretch: Stretch, samples: list[Sample], options: PartOptions) -> Visual:
         size, count = self.input_size(clip, options), len(samples)
@@ -211,7 +229,26 @@ class Prompter:
 
     def positions(self, prompt: Prompt) -> Tensor:
         """[1, tokens], or [3, 1, tokens] for time, height and width."""
-        return torch.arange(len(prompt))[None]
+        if not self.positions_follow_grids:
+            return torch.arange(len(prompt))[None]
+        ids, placed = torch.from_numpy(prompt.ids).long()[None], prompt.placed_visuals
+        kinds = torch.zeros_like(ids)
+        each_kind = np.repeat([1 + bool(own.samples) for own in placed], [own.num_tokens for own in placed])
+        kinds[0, torch.from_numpy(prompt.is_media)] = torch.from_numpy(each_kind.astype(np.int64))
+        grids = {
+            f"{kind}_grid_thw": torch.tensor(own)
+            for kind in ("image", "video")
+            if (own := [visual.grid for visual in placed if visual.kind == kind])
+        }
+        seconds = torch.tensor([visual.seconds_per_piece for visual in placed if visual.samples])
+        rope_index = self.blueprint.skeleton.base_model.get_rope_index
+        return rope_index(ids, mm_token_type_ids=kinds, **grids, second_per_grid_ts=seconds)[0]
+
+    @cached_property
+    def positions_follow_grids(self) -> bool:
+        rope_index = getattr(self.blueprint.skeleton.base_model, "get_rope_index", None)
+        wanted = {"mm_token_type_ids", "image_grid_thw", "kwargs"}
+        return rope_index is not None and wanted <= inspect.signature(rope_index).parameters.keys()
 
 
 def _tiled_size(shape: tuple[int, ...], size: tuple[int, int]) -> tuple[int, int]:

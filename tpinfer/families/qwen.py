@@ -1,4 +1,4 @@
-"""Qwen2.5-VL, Qwen3-VL and Qwen3.5: any resolution, frames in pairs, and positions in time, height and width."""
+"""Qwen2-VL to Qwen4: any resolution, frames in pairs, and positions in time, height and width."""
 
 import itertools
 import math
@@ -11,13 +11,12 @@ import torch
 from PIL import Image
 from qwen_vl_utils.vision_process import FPS_MIN_FRAMES, smart_nframes
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor, resize
 from transformers.image_utils import SizeDict
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tpinfer.families.base import Family
-from tpinfer.families.encoder import Encoder, as_rows
-from tpinfer.families.prompt import Prompt, Visual
+from tpinfer.families.encoder import Encoder, as_rows, resized_as_processor
+from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter, timing
 from tpinfer.families.qwen_sizing import Size, Sizing
 from tpinfer.media import Clip, Picture, Sample
@@ -78,17 +77,6 @@ class Qwen3VLPrompter(Prompter):
         pieces, grid = [self.sizing.tokens(size)] * pairs, (pairs, height // patch, width // patch)
         return Visual(media, options, samples, size, size, text, pieces, width * height * pair, {}, grid, seconds)
 
-    def positions(self, prompt: Prompt) -> Tensor:
-        ids = torch.from_numpy(prompt.ids).long()[None]
-        kinds = (ids == self.config.image_token_id) + 2 * (ids == self.config.video_token_id)
-        grids = {
-            f"{kind}_grid_thw": torch.tensor(own)
-            for kind in ("image", "video")
-            if (own := [v.grid for v in prompt.visuals if v.kind == kind])
-        }
-        seconds = torch.tensor([visual.seconds_per_piece for visual in prompt.visuals if visual.samples])
-        return self.blueprint.skeleton.base_model.get_rope_index(ids, kinds, **grids, second_per_grid_ts=seconds)[0]
-
 
 class Qwen25VLPrompter(Qwen3VLPrompter):
     def frame_size(self, clip: Clip, options: PartOptions, count: int) -> Size:
@@ -109,9 +97,7 @@ class QwenEncoder(Encoder):
         return 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())
 
     def resize(self, image: Image.Image, visual: Visual) -> Tensor:
-        # As the processor would, but to a size that was fixed for the whole video and not for these few frames.
-        resample = getattr(self.prompter.processor, f"{visual.kind}_processor").resample
-        return resize(pil_to_tensor(image), list(visual.size[::-1]), int(resample), antialias=True)
+        return resized_as_processor(image, visual, self.prompter)
 
     def pixels(self, visual: Visual, pieces: Sequence[int]) -> Generator[dict[str, Any]]:
         settings = {"do_resize": False, "input_data_format": "channels_first", "return_tensors": "pt"}

@@ -40,7 +40,7 @@ class Library:
 
 def check_media(prompter: Prompter, parts: Sequence[MediaPart], limits: Mapping[str, int] | None) -> None:
     """What can be refused before any file is opened."""
-    if parts and not prompter.placeholder_ids:
+    if parts and not prompter.placeholder_ids and (prompter.has_processor or not prompter.multimodal):
         raise InputError(f"{prompter.name} takes text only, and cannot be shown {parts[0].location!s:.100}.")
     if parts and (refusal := prompter.media_refusal()):
         raise InputError(refusal)

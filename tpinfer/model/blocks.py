@@ -1,6 +1,7 @@
-"""Reads a model's own `tp_plan` into blocks, and completes it with the experts, the embedding and the head."""
+"""Finds the blocks of a model that can be split. Whatever is in none of them is held whole on every rank."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -8,27 +9,56 @@ from torch import nn
 
 from tpinfer.errors import InputError
 from tpinfer.model.layers import KINDS
-from tpinfer.model.layers.base import ModulePlan
+from tpinfer.model.layers.base import CannotCut, ModulePlan
 from tpinfer.model.partition import Block
 
+#: For modules that a model's own plan leaves out. Each kind of layer then checks that the cut would be right.
+USUAL_PLAN = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "qkv_proj", "in_proj_qkv", "kv_b_proj"), "colwise"),
+    **dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj", "fc1", "w1", "w3"), "colwise"),
+    **dict.fromkeys(("o_proj", "out_proj", "down_proj", "fc2", "w2"), "rowwise"),
+}
 
-def find_blocks(model: Any, extra_plan: Mapping[str, str]) -> list[Block]:
+
+def find_blocks(model: Any, given_plan: Mapping[str, str] | None) -> list[Block]:
     """The decoder's blocks, then the embedding and the head. `model` needs no weights.
 
-    What cannot be split correctly is refused by name.
+    A `given_plan` is followed exactly for attention and MLPs, and what it asks for in vain is an error.
     """
     names = {module: name for name, module in model.named_modules()}
-    rules = {**model.tp_plan, **extra_plan}
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    blocks = []
+    ends = _ends(model)
+    blocks, unused = [], set(given_plan or ())
     for module in model.get_decoder().modules():
         linears = [names[child] for child in module.children() if isinstance(child, nn.Linear) and child not in ends]
-        plan = _plan_for(linears, rules)
+        unused -= {pattern for pattern in unused if any(_matches(name, pattern) for name in linears)}
+        plan = _plan_for(linears, given_plan or model.tp_plan or {})
+        if not given_plan:
+            plan = _plan_for(linears, USUAL_PLAN) | plan
         if kind := next((kind for kind in KINDS.values() if kind.recognises(module, plan)), None):
-            blocks.append(kind.cut(names[module], module, plan))
-    if not any(block.kind == "attention" for block in blocks):
-        raise InputError(f"{type(model).__name__} has no tensor-parallel plan for its attention in Transformers.")
+            with suppress(*() if given_plan and plan else (CannotCut,)):
+                blocks.append(kind.cut(names[module], module, plan))
+    if unused := {pattern for pattern in unused if given_plan and _is_a_cut(given_plan[pattern])}:
+        raise InputError(
+            f"The tp_plan has {min(unused)}, which matches no linear layer of the language model's layers."
+        )
     return blocks + [KINDS["vocabulary"].cut(names[end], end, {}) for end in ends]
+
+
+def _ends(model: Any) -> tuple[Any, Any]:
+    with suppress(NotImplementedError, AttributeError):
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if isinstance(embedding, nn.Embedding) and isinstance(head, nn.Linear):
+            return embedding, head
+    raise InputError(f"tpinfer cannot run {model.config.model_type}: it has no plain embedding and head for tokens.")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern may leave out the start of a name, as a config's own plan does."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+
+
+def _is_a_cut(style: str) -> bool:
+    return style in ("colwise", "rowwise")
 
 
 def _plan_for(linears: list[str], rules: Mapping[str, str]) -> ModulePlan:
@@ -36,5 +66,5 @@ def _plan_for(linears: list[str], rules: Mapping[str, str]) -> ModulePlan:
         name.rpartition(".")[2]: style
         for name in linears
         for pattern, style in rules.items()
-        if fnmatchcase(name, pattern) and ("colwise" in style or "rowwise" in style)
+        if ("colwise" in style or "rowwise" in style) and _matches(name, pattern)
     }

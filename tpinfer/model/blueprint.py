@@ -3,9 +3,8 @@
 import copy
 import functools
 import json
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,21 +15,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tpinfer import log
 from tpinfer.errors import InputError, first_line, reading
 from tpinfer.kernels.attention import FP8_BYTES
-from tpinfer.kernels.weights import Packing
-from tpinfer.model import checkpoint, internals
+from tpinfer.model import checkpoint, internals, routes
+from tpinfer.model.adapter import Adapter
 from tpinfer.model.blocks import find_blocks
 from tpinfer.model.cache import CacheSpec
+from tpinfer.model.holding import Holding, in_floats, is_stack, packed
 from tpinfer.model.hub import ModelFiles
 from tpinfer.model.layers import KINDS
 from tpinfer.model.partition import Block, Cut, Part, Share, partition
-from tpinfer.model.quantization import read_quantization
+from tpinfer.model.quantization import PACKED_AT_LOAD, read_quantization
+from tpinfer.model.quantization.scheme import Scheme
 from tpinfer.model.slices import SliceReader
+from tpinfer.model.stored import Piece, read_headers
+from tpinfer.options import ModelOptions
 
 #: What to use in place of model types that Transformers does not know.
-ALTERNATIVES = {
-    "deepseek_vl_v2": "DeepSeek-VL2 runs only in DeepSeek's own package; a Qwen3-VL model does the same job here.",
-    "internvl_chat": "Use the repository whose name ends in -hf, such as OpenGVLab/InternVL3-14B-hf.",
-}
+ALTERNATIVES = {"internvl_chat": "Use the repository whose name ends in -hf, such as OpenGVLab/InternVL3-14B-hf."}
 
 
 def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
@@ -39,6 +39,11 @@ def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
         kind = raw["model_type"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"The config.json of {files.name} is not JSON with a model_type: {error}.") from None
+    if kind == "deepseek_vl_v2":
+        from tpinfer.model.deepseek_vl2 import translated_config  # it imports two models, which takes a while
+
+        with reading(f"The config of {files.name}"):
+            return translated_config(raw)
     if kind in ALTERNATIVES or (
         kind not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw)
     ):
@@ -51,45 +56,17 @@ def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
         raise InputError(f"The config of {files.name} cannot be used: {' '.join(str(error).split())}") from None
 
 
-@dataclass(frozen=True)
-class Holding:
-    """What a rank holds of one parameter."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    cut: Cut | None
-    packing: Packing | None = None
-    groups: range = range(0)  # the columns of the stored scales that it needs
-
-    @property
-    def scale_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-2], self.shape[-2] // self.packing.row_block, len(self.groups)) if self.packing else (0,)
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize + math.prod(self.scale_shape) * 4
-
-
 class Blueprint:
-    def __init__(
-        self,
-        files: ModelFiles,
-        config: Any,
-        dtype: torch.dtype,
-        extra_plan: Mapping[str, str],
-        trust_remote_code: bool,
-        language_model_only: bool = False,
-    ) -> None:
-        self.files, self.config, self.dtype, self.trust_remote_code = files, config, dtype, trust_remote_code
-        self.language_model_only = language_model_only
-        self.quantization = read_quantization(getattr(config, "quantization_config", None))
+    def __init__(self, files: ModelFiles, config: Any, dtype: torch.dtype, options: ModelOptions) -> None:
+        self.files, self.config, self.dtype, self.options = files, config, dtype, options
+        self.quantization = read_quantization(getattr(config, "quantization_config", None), options.quantization)
         self.whole: Blueprint | None = None  # if this has only the first layers of it
         self.skeleton = self.build()
         #: The skeleton's, by name. A plan looks up every block many times.
         self.module = functools.cache(self.skeleton.get_submodule)
         self.tied = internals.tied_names(self.skeleton)
         self.ties_checked = False
-        self.blocks: list[Block] = find_blocks(self.skeleton, extra_plan)
+        self.blocks: list[Block] = find_blocks(self.skeleton, options.tp_plan)
         self._partition = functools.cache(functools.partial(partition, self.blocks))
         self.shapes = {
             name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)
@@ -107,13 +84,17 @@ class Blueprint:
     def hidden_size(self) -> int:
         return int(self.config.get_text_config().hidden_size)
 
-    def first_layers(self, count: int, dtype: torch.dtype, extra_plan: Mapping[str, str]) -> "Blueprint":
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.quantization or self.options.quantization)
+
+    def first_layers(self, count: int, dtype: torch.dtype) -> "Blueprint":
         config = copy.deepcopy(self.config)
         text = config.get_text_config()
         if vars(text).get("layer_types"):
             text.layer_types = text.layer_types[:count]
         text.num_hidden_layers = min(count, self.layers)
-        shorter = Blueprint(self.files, config, dtype, extra_plan, self.trust_remote_code, self.language_model_only)
+        shorter = Blueprint(self.files, config, dtype, self.options)
         shorter.whole = self
         return shorter
 
@@ -124,9 +105,13 @@ class Blueprint:
         if self.config.is_encoder_decoder:
             raise InputError(f"{self.files.name} is an encoder-decoder model, and tpinfer runs decoder-only ones.")
         try:
-            model = internals.build_empty(auto_class, copy.deepcopy(self.config), self.dtype, self.trust_remote_code)
+            model = internals.build_empty(
+                auto_class, copy.deepcopy(self.config), self.dtype, self.options.trust_remote_code
+            )
         except ValueError as error:
             raise InputError(f"{self.files.name} is not a model that generates text: {first_line(error)}") from None
+        except ImportError as error:
+            raise InputError(f"{self.config.model_type} needs another package: {first_line(error)}") from None
         if self.has_generation_config:
             with reading(f"The generation_config.json of {self.files.name}"):
                 model.generation_config = GenerationConfig.from_pretrained(self.files.folder)
@@ -137,11 +122,23 @@ class Blueprint:
         return (self.files.folder / "generation_config.json").exists()
 
     @cached_property
-    def pieces(self) -> dict[str, list[checkpoint.Piece]]:
+    def pieces(self) -> dict[str, list[Piece]]:
         if self.whole:
             own = self.skeleton.state_dict()
             return {name: pieces for name, pieces in self.whole.pieces.items() if name in own}
-        return checkpoint.match(self.skeleton, checkpoint.read_headers(self.files.weight_files()), self.quantization)
+        pieces = checkpoint.match(self.skeleton, read_headers(self.files.weight_files()), self.quantization)
+        replacements = self.adapter.replacements if self.adapter else {}
+        for second, first in self.tied.items():
+            if first in replacements:  # the other end keeps what the checkpoint has
+                pieces.setdefault(second, pieces[first])
+        return pieces | {name: [piece] for name, piece in replacements.items()}
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        if self.whole:
+            return self.whole.adapter
+        files = self.files.adapter
+        return Adapter(files.name, files.folder, self.skeleton) if files else None
 
     def untie_if_different(self) -> bool:
         """Transformers keeps both ends of a tied pair if the checkpoint holds two different tensors. True if so."""
@@ -172,6 +169,13 @@ class Blueprint:
                 return str(name)
         return None
 
+    @cached_property
+    def paging_obstacle(self) -> str | None:
+        """Why the engine leaves this model its own cache."""
+        if self.whole:
+            return self.whole.paging_obstacle
+        return routes.paging_obstacle(self.skeleton, self.blocks, takes_media=not self.options.language_model_only)
+
     def layer_of(self, name: str) -> int | None:
         """The decoder layer that a module or a parameter is in."""
         prefix = f"{self.layer_list}."
@@ -186,12 +190,12 @@ class Blueprint:
             return True
         layer = self.layer_of(name)
         if layer is None:
-            return part.has_ends or name in self._around_layers
+            return part.has_ends or name in self._in_decoder
         return layer in part.layers
 
     @cached_property
-    def _around_layers(self) -> frozenset[str]:
-        """The decoder's other parameters, such as its final norm. They are small, and every stage has them."""
+    def _in_decoder(self) -> frozenset[str]:
+        """Less the embedding and the head. Every stage has those outside the layers, such as the final norm."""
         model = self.skeleton
         ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
         return self._names_of(set(model.get_decoder().parameters()) - ends)
@@ -200,38 +204,63 @@ class Blueprint:
         named = self.skeleton.named_parameters(remove_duplicate=False)
         return frozenset(name for name, parameter in named if parameter in parameters)
 
-    def cache_spec(self, part: Part, max_num_seqs: int, kv_cache_dtype: str) -> CacheSpec:
-        layers = {}
+    def cache_spec(self, part: Part, max_num_seqs: int, kv_cache_dtype: str, max_num_batched_tokens: int) -> CacheSpec:
+        specs = routes.whole_attention(self.skeleton, self.blocks) if self.paging_obstacle else {}
         for share in self.shares(part):
-            module = self.module(share.block.module)
-            if spec := KINDS[share.block.kind].cache_spec(module, share, self.dtype):
-                layers[module.layer_idx] = spec
+            if spec := KINDS[share.block.kind].cache_spec(self.module(share.block.module), share, self.dtype):
+                specs[share.block.module] = spec
+        windows = self._windows
+        by_layer = {name: getattr(self.module(name), "layer_idx", None) for name in specs}
+        layers = [replace(spec, window=windows.get(by_layer[name], 0)) for name, spec in specs.items()]
+        is_paged = self.paging_obstacle is None
         return CacheSpec(
-            layers,
+            dict(zip(by_layer.values(), layers) if is_paged else enumerate(layers)),  # type: ignore[arg-type]
             kv_dtype=FP8_BYTES if kv_cache_dtype == "fp8" else self.dtype,
             max_num_seqs=max_num_seqs,
             is_recurrent=any(KINDS[block.kind].is_recurrent for block in self.blocks),
             dcp_size=part.dcp_size,
             dcp_rank=part.tp_rank % part.dcp_size,
+            is_paged=is_paged,
+            window=max(windows.values(), default=0) if is_paged else 0,
+            max_num_batched_tokens=max_num_batched_tokens,
+            keeps_media_whole=internals.picture_mask_argument(self.skeleton) is not None,
         )
+
+    @cached_property
+    def _windows(self) -> dict[Any, int]:
+        return internals.windows(self.skeleton.config.get_text_config())
 
     def holdings(self, part: Part) -> dict[str, Holding]:
         """Every parameter of one rank, a tied pair once."""
         cuts = {name: cut for share in self.shares(part) for name, cut in share.cuts().items()}
-        packed = self._packed()
+        schemes = self._stored_schemes if self.files.has_weights() else self._declared_schemes
         loaded = [name for name in self.shapes if name not in self.tied and name not in self.unloaded]
         own = [name for name in loaded if self._is_in(part, name)]
-        return {name: self._holding(name, cuts.get(name), name in packed) for name in own}
+        return {name: self._holding(name, cuts.get(name), schemes.get(name)) for name in own}
 
     @cached_property
     def unloaded(self) -> frozenset[str]:
         """The parameters of the vision tower and its projector, if they are left out."""
-        if not self.language_model_only:
+        if not self.options.language_model_only:
             return frozenset()
         model = self.skeleton
         modules = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
         needed = self._names_of({parameter for module in modules for parameter in module.parameters()})
         return frozenset(self.shapes) - needed
+
+    def remarks(self) -> Iterator[str]:
+        """On how the weights are held. It needs the checkpoint."""
+        if self.quantization and self.quantization.remark:
+            yield self.quantization.remark
+        if any(scheme.is_reordered for scheme in self._stored_schemes.values()):
+            yield "The checkpoint reorders columns (desc_act). Each weight then looks up its scale, which is slower."
+        if count := sum(own[0].values.make is not None for own in self.pieces.values()):
+            yield f"Each rank reads {log.plural(count, 'tensor')} whole, one at a time, to convert them."
+        if self._packed_at_load:
+            yield "The layers' weights are packed to FP8 as they load."
+        if self.adapter:
+            count = len(self.adapter.pairs.keys() | self.adapter.replacements.keys())
+            yield f"The adapter {self.adapter.name} changes {log.plural(count, 'tensor')}."
 
     def unsplit_share(self) -> float:
         """Of the language model's parameters, by count."""
@@ -240,20 +269,48 @@ class Blueprint:
         sizes = {name: parameter.numel() for name, parameter in self.skeleton.named_parameters() if parameter in own}
         return sum(size for name, size in sizes.items() if name not in split) / sum(sizes.values())
 
-    def _packed(self) -> set[str]:
+    @cached_property
+    def _stored_schemes(self) -> dict[str, Scheme]:
         if self.quantization is None:
-            return set()
-        if self.files.has_weights():
-            return {name for name, pieces in self.pieces.items() if pieces[0].scales}
-        return self.quantization.declared(self.skeleton, self.blocks)
+            return {}
+        return {name: scheme for name, pieces in self.pieces.items() if (scheme := pieces[0].scheme)}
 
-    def _holding(self, name: str, cut: Cut | None, packed: bool) -> Holding:
+    @cached_property
+    def _declared_schemes(self) -> dict[str, Scheme]:
+        """According to the config, for planning before the checkpoint is at hand."""
+        if (quantization := self.quantization) is None:
+            return {}
+        modules = {
+            f"{name}.weight": name for name, own in self.skeleton.named_modules() if type(own) is torch.nn.Linear
+        }
+        for block in self.blocks:
+            if block.kind == "experts":  # checkpoints have them one by one
+                modules[f"{block.module}.gate_up_proj"] = f"{block.module}.0.gate_proj"
+                modules[f"{block.module}.down_proj"] = f"{block.module}.0.down_proj"
+        replaced = self.adapter.replacements if self.adapter else ()
+        return {
+            name: quantization.scheme(module)
+            for name, module in modules.items()
+            if quantization.packs(module, name in self._in_decoder) and name not in replaced
+        }
+
+    @cached_property
+    def _packed_at_load(self) -> frozenset[str]:
+        """The layers' large matrices. Those with one row for each head are gates, which rounding would upset."""
+        if self.quantization or not self.options.quantization:
+            return frozenset()
+        shardings = [own for block in self.blocks if block.kind != "vocabulary" for own in block.shardings]
+        wide = [own.parameter for own in shardings if own.dim or own.segments[0][1] > 1]
+        return frozenset(
+            name for name in wide if len(self.shapes[name][0]) == 2 or is_stack(name, self.shapes[name][0])
+        )
+
+    def _holding(self, name: str, cut: Cut | None, scheme: Scheme | None) -> Holding:
         whole, dtype = self.shapes[name]
-        shape = tuple(cut.length if cut and dim == cut.dim else size for dim, size in enumerate(whole))
-        if not packed or self.quantization is None:
-            return Holding(shape, dtype, cut)
-        rows = cut.spans if cut and cut.dim == len(whole) - 2 else (range(whole[-2]),)
-        columns = cut.spans[0] if cut and cut.dim == len(whole) - 1 else range(whole[-1])
-        packing, groups = self.quantization.packing(rows, columns, whole[-1])
-        stored = torch.uint8 if packing.format == "fp8" else torch.int32
-        return Holding((*shape[:-1], shape[-1] // packing.per_element), stored, cut, packing, groups)
+        floats = in_floats(name, whole, dtype, cut)
+        if name in self._packed_at_load:
+            return packed(floats, PACKED_AT_LOAD, whole[-1], row_parts=1, adapter_rank=0)
+        if scheme is None:
+            return floats
+        row_parts = 2 if floats.is_stack and name.endswith("gate_up_proj") else 1
+        return packed(floats, scheme, whole[-1], row_parts, self.adapter.rank(name) if self.adapter else 0)

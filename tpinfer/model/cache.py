@@ -26,6 +26,8 @@ class LayerCacheSpec:
     kv_heads: int = 0
     head_dim: int = 0
     states: tuple[StateSpec, ...] = ()
+    #: The tokens that the layer looks back over, or 0 for all.
+    window: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class CacheSpec:
     #: So many ranks divide each page's tokens, taking one each in turn.
     dcp_size: int = 1
     dcp_rank: int = 0
+    #: If not, Transformers' own cache holds what this describes, and a windowed layer keeps only its window.
+    is_paged: bool = True
+    #: Whether a picture's tokens have to be read in one chunk.
+    keeps_media_whole: bool = False
+    #: Of the model's windowed layers, on whichever stage, if they are paged. Those have a pool of their own.
+    window: int = 0
+    max_num_batched_tokens: int = 0
 
     @property
     def page_size(self) -> int:
@@ -56,14 +65,31 @@ class CacheSpec:
 
     @property
     def checkpoint_rows(self) -> range:
-        count = self.max_num_seqs + EXTRA_CHECKPOINTS if self.is_recurrent else 0
+        count = self.max_num_seqs + EXTRA_CHECKPOINTS if self.is_recurrent and self.is_paged else 0
         return range(self.padding_row + 1, self.padding_row + 1 + count)
 
     @property
+    def most_window_pages(self) -> int:
+        """Every sequence's window with its ragged ends, a step's tokens, and a window to spare for a next turn."""
+        return (self.max_num_seqs + 1) * (self.num_pages(self.window) + 4) + self.num_pages(self.max_num_batched_tokens)
+
+    def pages_before_window(self, token: int) -> int:
+        return max(0, token - self.window + 1) // self.page_size
+
+    def pool_pages(self, layer: LayerCacheSpec, num_pages: int) -> int:
+        """That a layer has, if the main pool has `num_pages`."""
+        return min(num_pages, self.most_window_pages) if layer.window else num_pages
+
+    @property
     def bytes_per_page(self) -> int:
-        width = sum(layer.kv_heads * layer.head_dim for layer in self.layers.values())
-        table_column = (self.padding_row + 1) * torch.int32.itemsize
-        return 2 * width * PAGE_SIZE * self.kv_dtype.itemsize + table_column
+        """Of every layer, while the pool is small."""
+        return self._pool_bytes(1) - self._pool_bytes(0)
+
+    def _pool_bytes(self, num_pages: int) -> int:
+        layers = self.layers.values()
+        slots = sum(layer.kv_heads * layer.head_dim * (self.pool_pages(layer, num_pages) + 1) for layer in layers)
+        table_rows = self.padding_row + 1 + bool(self.window)
+        return 2 * slots * PAGE_SIZE * self.kv_dtype.itemsize + table_rows * (num_pages + 1) * torch.int32.itemsize
 
     def num_own(self, tokens: int) -> int:
         """How many of a sequence's first tokens this rank keeps."""
@@ -82,7 +108,13 @@ class CacheSpec:
         """With a pool of that many tokens."""
         states = [state for layer in self.layers.values() for state in layer.states]
         bytes_per_row = sum(math.prod(state.shape) * state.dtype.itemsize for state in states)
-        return (self.num_pages(tokens) + 1) * self.bytes_per_page + self.checkpoint_rows.stop * bytes_per_row
+        if self.is_paged:
+            return self._pool_bytes(self.num_pages(tokens)) + self.checkpoint_rows.stop * bytes_per_row
+        elements = sum(
+            layer.kv_heads * layer.head_dim * min(tokens, layer.window * self.max_num_seqs or tokens)
+            for layer in self.layers.values()
+        )
+        return 2 * elements * self.kv_dtype.itemsize + self.max_num_seqs * bytes_per_row
 
 
 class Cache:
@@ -93,17 +125,19 @@ class Cache:
         #: By layer: each tensor of its state, [rows, ...].
         self.states: dict[int, list[Tensor]] = {}
         rows = spec.checkpoint_rows.stop
-        for index, layer in spec.layers.items():
+        for index, layer in spec.layers.items() if spec.is_paged else ():
             if layer.kv_heads:
                 shape = (layer.kv_heads, PAGE_SIZE, layer.head_dim)
                 self.kv[index] = [torch.zeros(shape, dtype=spec.kv_dtype, device=device) for _ in "kv"]
             self.states[index] = [torch.zeros(rows, *own.shape, dtype=own.dtype, device=device) for own in layer.states]
+        #: For each page of the main pool, the one that windowed layers use for it.
+        self.window_pages = torch.zeros(int(bool(spec.window)), dtype=torch.int32, device=device)
         self._start_page_tables(0)
 
     @property
     def bytes(self) -> int:
         tensors = [tensor for layer in (*self.kv.values(), *self.states.values()) for tensor in layer]
-        return sum(tensor.nbytes for tensor in tensors) + self.page_tables.nbytes
+        return sum(tensor.nbytes for tensor in tensors) + self.page_tables.nbytes + self.window_pages.nbytes
 
     @property
     def padding_slot(self) -> int:
@@ -116,15 +150,28 @@ class Cache:
 
     def resize(self, num_pages: int) -> None:
         """Keeps the pages that remain. One tensor at a time, so that it needs little more than the larger size."""
-        slots = (num_pages + 1) * PAGE_SIZE
-        for pair in self.kv.values():
+        for layer, pair in self.kv.items():
+            slots = (self.spec.pool_pages(self.spec.layers[layer], num_pages) + 1) * PAGE_SIZE
             for index, old in enumerate(pair):
                 kept = min(slots, old.shape[1])
                 pair[index] = old.new_zeros(old.shape[0], slots, old.shape[2])
                 pair[index][:, :kept] = old[:, :kept]
             if self.num_pages:
                 torch.cuda.empty_cache()
+        if self.spec.window:
+            earlier, padding_page = self.window_pages[:-1][:num_pages], min(num_pages, self.spec.most_window_pages)
+            self.window_pages = torch.cat(
+                (earlier.clamp(max=padding_page), earlier.new_full((num_pages + 1 - len(earlier),), padding_page))
+            )
         self._start_page_tables(num_pages)
+
+    def lend_window_pages(self, loans: Sequence[tuple[int, int]]) -> None:
+        if loans:
+            pages, window_pages = torch.tensor(list(dict(loans).items())).to(self.device).T
+            self.window_pages[pages] = window_pages.int()
+
+    def window_slots(self, slots: Tensor) -> Tensor:
+        return self.window_pages.index_select(0, slots // PAGE_SIZE) * PAGE_SIZE + slots % PAGE_SIZE
 
     def _start_page_tables(self, num_pages: int) -> None:
         shape = (self.spec.padding_row + 1, num_pages + 1)
@@ -138,10 +185,12 @@ class Cache:
             self.written_tables[row] = pages
 
     def copy_page(self, source: int, target: int) -> None:
-        for pair in self.kv.values():
+        in_windows = self.window_pages[[source, target]].tolist() if self.spec.window else [source, target]
+        for layer, pair in self.kv.items():
+            own_source, own_target = in_windows if self.spec.layers[layer].window else (source, target)
             for tensor in pair:
                 paged = tensor.unflatten(1, (-1, PAGE_SIZE))
-                paged[:, target] = paged[:, source]
+                paged[:, own_target] = paged[:, own_source]
 
     def copy_state(self, source: int | None, target: int) -> None:
         """With no source, the state before any token."""

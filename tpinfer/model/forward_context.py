@@ -1,6 +1,6 @@
 """What the layers are told of the step in hand."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -33,12 +33,32 @@ class PrefillLayout:
 class ForwardContext:
     """The model takes this as its cache. Each layer reads the layout, and does its own reading and writing."""
 
-    #: A prefill step's, or a decode step's. The runner sets it before each forward pass.
+    #: A prefill step's, or a decode step's, and the same in the pool of the windowed layers.
     layout: PrefillLayout | Paging
+    windowed_layout: PrefillLayout | Paging
 
     def __init__(self, cache: Cache, kernels: Kernels, dcp: Communicator, most_heads: int) -> None:
         """`dcp` has the ranks that divide this one's KV head. None of them has more than `most_heads` query heads."""
         self.cache, self.kernels, self.dcp, self.most_heads = cache, kernels, dcp, most_heads
+
+    def begin(self, layout: PrefillLayout | Paging) -> None:
+        """The runner calls it before each forward pass."""
+        self.layout = self.windowed_layout = layout
+        if not self.cache.spec.window:
+            return
+        slots = self.cache.window_slots(layout.slots)
+        if isinstance(layout, Paging):
+            tables = self.cache.window_pages.index_select(0, layout.page_tables.flatten()).view_as(layout.page_tables)
+            self.windowed_layout = layout._replace(page_tables=tables, slots=slots)
+        else:
+            self.windowed_layout = PrefillLayout(tuple(map(self._within_window, layout.spans)), slots)
+
+    def _within_window(self, span: Span) -> Span:
+        """Without the pages that are behind every token's window."""
+        spec = self.cache.spec
+        skipped = spec.pages_before_window(span.length - (span.tokens.stop - span.tokens.start))
+        pages = self.cache.window_pages[span.pages][skipped:]
+        return replace(span, pages=pages, length=span.length - skipped * spec.page_size)
 
     # What Transformers calls on a cache. Positions are always passed in and no mask is built, so lengths do not matter.
 

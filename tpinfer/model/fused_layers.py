@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,10 +26,18 @@ def use_weight_kernels(model: Any, kernels: Kernels, every_linear: bool) -> None
     """Experts and packed layers always run on tpinfer's kernels; stock code cannot read the latter."""
     for module in model.modules():
         is_plain_linear = type(module) is nn.Linear  # a subclass has a forward of its own
-        if internals.is_experts(module):
+        if experts.is_experts(module):
             experts.use_kernel(module, kernels)
         elif is_plain_linear and (every_linear or hasattr(module, "weight_packing")):
-            module.forward = kernels.linear(Weight.of(module), module.bias)
+            module.forward = _linear(Weight.of(module), module.bias, kernels)
+
+
+def _linear(weight: Weight, bias: Tensor | None, kernels: Kernels) -> Callable[[Tensor], Tensor]:
+    base = kernels.linear(replace(weight, lora_a=None, lora_b=None), bias)
+    if weight.lora_a is None or weight.lora_b is None:
+        return base
+    narrow, widen = kernels.linear(Weight(weight.lora_a), None), kernels.linear(Weight(weight.lora_b), None)
+    return lambda x: base(x) + widen(narrow(x))
 
 
 def use_step_kernels(model: Any, kernels: Kernels) -> None:

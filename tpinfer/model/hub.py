@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import (
@@ -18,8 +19,12 @@ from huggingface_hub.utils import (
 
 from tpinfer import log
 from tpinfer.errors import InputError, TpinferError, first_line
+from tpinfer.options import HubAccess, ModelOptions
+from tpinfer.text import read_json
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 BUSY = (408, 429, 500, 502, 503, 504)
 
@@ -34,6 +39,14 @@ class ModelFiles:
     tokenizer_folder: Path | None = None
     #: The cache's note of where the branch stands, if that is to move to `commit` once the weights are there.
     held_ref: Path | None = None
+    adapter: "ModelFiles | None" = None
+    #: Whether the user named the adapter alone, and it named this model.
+    is_adapters_base: bool = False
+    access: HubAccess = field(default_factory=HubAccess)
+
+    @property
+    def given_name(self) -> str:
+        return self.adapter.name if self.adapter and self.is_adapters_base else self.name
 
     def weight_files(self) -> list[Path]:
         if (self.folder / SINGLE).exists() or not (self.folder / INDEX).exists():  # an index beside it is stale
@@ -48,36 +61,80 @@ class ModelFiles:
         """The commit or, for a folder, a digest of the config and of samples from all through the weights."""
         if self.commit:
             return self.commit
-        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in filter(Path.exists, self.weight_files()):
-            with open(path, "rb") as file:
-                for step in range(64):
-                    digest.update(os.pread(file.fileno(), 4096, path.stat().st_size * step // 64))
-        return digest.hexdigest()[:16]
+        return _digest(self.folder / "config.json", self.weight_files())
+
+    def adapter_identity(self) -> str | None:
+        if not self.adapter:
+            return None
+        return _digest(self.adapter.folder / ADAPTER_CONFIG, [self.adapter.folder / ADAPTER_WEIGHTS])
 
     def has_weights(self) -> bool:
         return all(path.exists() for path in self.weight_files())
 
 
-def fetch_settings(name: str, revision: str | None, with_code: bool, tokenizer: str | None = None) -> ModelFiles:
-    """Everything but the weights: a few megabytes, enough to check and plan a job."""
-    files = _find(name, revision, with_code)
+def _digest(config: Path, weight_files: list[Path]) -> str:
+    digest = hashlib.sha256(config.read_bytes())
+    for path in filter(Path.exists, weight_files):
+        with open(path, "rb") as file:
+            for step in range(64):
+                digest.update(os.pread(file.fileno(), 4096, path.stat().st_size * step // 64))
+    return digest.hexdigest()[:16]
+
+
+def fetch_settings(name: str, options: ModelOptions, like: ModelFiles | None = None) -> ModelFiles:
+    """Everything but the model's weights: enough to check and plan a job. `like` has the commits to take."""
+    access, with_code = options.hub_access, options.trust_remote_code
+    elsewhere = replace(access, subfolder="")
+    named = like and (like.adapter if like.is_adapters_base else like)
+    files = _find(name, named.commit if named else options.revision, with_code, access)
+    if (files.folder / ADAPTER_CONFIG).exists() and not (files.folder / "config.json").exists():
+        if options.lora:
+            raise InputError(f"{name} is itself an adapter, so --lora would be a second.")
+        base, revision = _base_of(files)
+        has_tokenizer = any((files.folder / own).exists() for own in TOKENIZER_FILES)
+        files = replace(
+            _find(base, like.commit if like else revision, with_code, elsewhere),
+            adapter=_with_adapter_weights(files),
+            is_adapters_base=True,
+            tokenizer_folder=files.folder if has_tokenizer else None,
+        )
+    elif options.lora:
+        adapter = _find(options.lora, like.adapter.commit if like and like.adapter else None, False, elsewhere)
+        files = replace(files, adapter=_with_adapter_weights(adapter))
     if not (files.folder / "config.json").exists():
-        raise InputError(f"{name} has no config.json, so it is not a Transformers model.")
-    if tokenizer in (None, name):
+        raise InputError(f"{files.name} has no config.json, so it is not a Transformers model.")
+    if options.tokenizer in (None, name):
         return files
-    return replace(files, tokenizer_folder=_find(str(tokenizer), None, with_code).folder)
+    return replace(files, tokenizer_folder=_find(str(options.tokenizer), None, with_code, elsewhere).folder)
 
 
-def _find(name: str, revision: str | None, with_code: bool) -> ModelFiles:
+def _base_of(adapter: ModelFiles) -> tuple[str, str | None]:
+    settings = read_json(str(adapter.folder / ADAPTER_CONFIG))
+    if not isinstance(settings, dict) or not isinstance(base := settings.get("base_model_name_or_path"), str):
+        raise InputError(f"The adapter {adapter.name} names no base model. Give that as --model, and this as --lora.")
+    log.note_once(f"{adapter.name} is an adapter for {base}. With --lora, --model can name another base.")
+    return base, settings.get("revision")
+
+
+def _with_adapter_weights(adapter: ModelFiles) -> ModelFiles:
+    """They are small, and a plan needs their shapes."""
+    if adapter.commit and not (adapter.folder / ADAPTER_WEIGHTS).exists():
+        _download(adapter.name, adapter.commit, [ADAPTER_WEIGHTS], adapter.access, log.shows_bars())
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        if not (adapter.folder / name).exists():
+            raise InputError(f"{adapter.name} has no {name}, so it is not a PEFT adapter in safetensors.")
+    return adapter
+
+
+def _find(name: str, revision: str | None, with_code: bool, access: HubAccess) -> ModelFiles:
     folder = Path(os.path.expanduser(name))
     if folder.exists() or name.startswith(("/", ".", "~")):
         if not folder.is_dir():
             raise InputError(f"Model folder {name} {'is a file' if folder.exists() else 'does not exist'}.")
-        return ModelFiles(name, folder)
-    earlier = _cached(name, revision)
-    folder = _download(name, revision, [*SETTINGS, "*.py"] if with_code else SETTINGS, bars=False)
-    files = ModelFiles(name, folder, folder.name)
+        return ModelFiles(name, folder / access.subfolder)
+    earlier = _cached(name, revision, access)
+    folder = _download(name, revision, [*SETTINGS, "*.py"] if with_code else SETTINGS, access, bars=False)
+    files = ModelFiles(name, folder / access.subfolder, folder.name, access=access)
     ref = folder.parents[1] / "refs" / (revision or "main")
     if (
         earlier
@@ -93,20 +150,21 @@ def _find(name: str, revision: str | None, with_code: bool) -> ModelFiles:
     return files
 
 
-def _cached(name: str, revision: str | None) -> ModelFiles | None:
+def _cached(name: str, revision: str | None, access: HubAccess) -> ModelFiles | None:
     with suppress(errors.HFValidationError):
-        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
-            return ModelFiles(name, Path(config).parent, Path(config).parent.name)
+        wanted = Path(access.subfolder, "config.json")
+        if isinstance(config := try_to_load_from_cache(name, str(wanted), access.cache_dir, revision), str):
+            return ModelFiles(name, Path(config).parent, Path(config).parents[len(wanted.parts) - 1].name)
     return None
 
 
 def fetch_weights(files: ModelFiles) -> None:
     if files.commit and not files.has_weights():
         log.note(f"Downloading the weights of {files.name}")
-        _download(files.name, files.commit, [SINGLE, INDEX], log.shows_bars())
+        _download(files.name, files.commit, [SINGLE, INDEX], files.access, log.shows_bars())
         if not files.has_weights():
             names = [str(path.relative_to(files.folder)) for path in files.weight_files()]
-            _download(files.name, files.commit, names, log.shows_bars())
+            _download(files.name, files.commit, names, files.access, log.shows_bars())
     for path in files.weight_files():
         if not path.exists():
             raise InputError(f"{files.name} has no {path.name}. tpinfer reads weights in safetensors files.")
@@ -115,12 +173,13 @@ def fetch_weights(files: ModelFiles) -> None:
             files.held_ref.write_text(str(files.commit))
 
 
-def _download(name: str, revision: str | None, patterns: list[str], bars: bool) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], access: HubAccess, bars: bool) -> Path:
+    """Returns the snapshot's folder. `patterns` are within any subfolder."""
     hide = not bars and not are_progress_bars_disabled()
     if hide:
         disable_progress_bars()
     try:
-        return _snapshot(name, revision, patterns)
+        return _snapshot(name, revision, [str(Path(access.subfolder, own)) for own in patterns], access)
     except errors.GatedRepoError:
         raise InputError(
             f"Model {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
@@ -143,14 +202,15 @@ def _download(name: str, revision: str | None, patterns: list[str], bars: bool) 
             enable_progress_bars()
 
 
-def _snapshot(name: str, revision: str | None, patterns: list[str], retries: int = 2) -> Path:
+def _snapshot(name: str, revision: str | None, patterns: list[str], access: HubAccess, retries: int = 2) -> Path:
     """The library retries each file, but not the two calls that list them. Its own back-off waits those out."""
+    where: Any = {"cache_dir": access.cache_dir, "token": access.token, "local_files_only": access.local_files_only}
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **where))
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
         if not retries or not isinstance(refusal, errors.HfHubHTTPError) or refusal.response.status_code not in BUSY:
             raise
         log.note(f"The hub answered {refusal.response.status_code}. Trying again.")
-        http_backoff("GET", str(refusal.response.url), headers=build_hf_headers())
-    return _snapshot(name, revision, patterns, retries - 1)
+        http_backoff("GET", str(refusal.response.url), headers=build_hf_headers(token=access.token))
+    return _snapshot(name, revision, patterns, access, retries - 1)

@@ -1,27 +1,42 @@
 """Every use of something that Transformers does not promise to keep. tests/model/test_internals.py guards them."""
 
+import copy
+import functools
 import inspect
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import FunctionType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import DynamicCache, initialization
 from transformers import core_model_loading as loading
-from transformers import initialization
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import moe
 from transformers.utils import chat_template_utils
 
-from tpinfer.errors import InputError
+#: In elements. Anything larger that a model makes as it is built is a parameter.
+LARGEST_BUFFER = 2**26
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """A parameter is made on the host before it is moved to the meta device, and a large one would fill the host."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.randn, torch.rand):
+            on_meta = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if on_meta.numel() > LARGEST_BUFFER:
+                return on_meta
+        return func(*args, **(kwargs or {}))
 
 
 def build_empty(auto_class: Any, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model with its parameters on the meta device and its buffers, such as rotary frequencies, computed."""
-    with init_empty_weights(include_buffers=False), initialization.no_init_weights():
+    with init_empty_weights(include_buffers=False), initialization.no_init_weights(), _LargeTensorsOnMeta():
         model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     kept_wide = model._get_dtype_plan(dtype)
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
@@ -52,6 +67,8 @@ class Destination:
     part: int = 0
     parts: int = 1
     maybe_transposed: bool = False
+    #: For a conversion that cannot be done in slices: Transformers' converter, and its pattern that the key matched.
+    conversion: tuple[Any, str] | None = None
 
 
 def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
@@ -65,7 +82,7 @@ def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
         if name not in state and key in state:
             name, pattern = key, None
         if pattern is None:
-            found[key] = Destination(name)
+            found[key] = (name not in state and _into_fused_experts(name)) or Destination(name)
             continue
         converter = next(entry for entry in converters if pattern in entry.source_patterns)
         steps = [type(step).__name__ for step in converter.operations]
@@ -76,8 +93,31 @@ def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
             sources = converter.source_patterns
             found[key] = Destination(name, int(expert[1]), sources.index(pattern), len(sources))
         else:
-            raise InputError(f"Tensor {key} needs a conversion that tpinfer cannot do in slices: {', '.join(steps)}.")
+            found[key] = Destination(name, conversion=(converter, pattern))
     return found
+
+
+def convert(model: Any, sources: Mapping[str, tuple[Destination, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Whole tensors that have one destination, by their keys, to the parameters that Transformers makes of them."""
+    converter = None
+    for key in sorted(sources, key=loading.dot_natural_key):
+        place, tensor = sources[key]
+        assert place.conversion
+        converter = converter or copy.deepcopy(place.conversion[0])
+        converter.add_tensor(place.parameter, key, place.conversion[1], tensor)
+    assert converter
+    made = converter.convert(place.parameter, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+def _into_fused_experts(name: str) -> Destination | None:
+    """Quantising tools and adapters have experts one by one, even for a model that was released with them fused."""
+    if not (found := re.fullmatch(r"(.*experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)):
+        return None
+    module, expert, projection = found.groups()
+    if projection == "down":
+        return Destination(f"{module}.down_proj", int(expert))
+    return Destination(f"{module}.gate_up_proj", int(expert), part=int(projection == "up"), parts=2)
 
 
 def without_ignored(model: Any, unexpected: set[str]) -> set[str]:
@@ -87,22 +127,74 @@ def without_ignored(model: Any, unexpected: set[str]) -> set[str]:
     return info.unexpected_keys
 
 
-def is_experts(module: nn.Module) -> bool:
+class ExpertTraits(NamedTuple):
+    has_gate: bool
+    #: [experts, inputs, outputs]
+    is_transposed: bool
+    #: All the gate's features come before all the up's.
+    is_concatenated: bool
+
+
+def routes_tokens(module: Any) -> bool:
+    """Whether these experts take Transformers' usual arguments: the tokens, their experts and their weights."""
     return hasattr(module, "_apply_gate")
 
 
+def expert_traits(module: Any) -> ExpertTraits:
+    if routes_tokens(module):
+        return ExpertTraits(module.has_gate, module.is_transposed, module.is_concatenated)
+    return ExpertTraits(hasattr(module, "gate_up_proj"), "bmm" in names_used(module), is_concatenated=True)
+
+
 def has_plain_experts(module: Any) -> bool:
-    unusual = module.is_transposed or module.has_bias or module.has_post_expert_norm
-    return (
-        type(module)._apply_gate is moe._default_apply_gate
-        and module.has_gate
-        and module.is_concatenated
-        and not unusual
-    )
+    if not routes_tokens(module) or module.has_bias or module.has_post_expert_norm:
+        return False
+    return type(module)._apply_gate is moe._default_apply_gate and expert_traits(module) == (True, False, True)
+
+
+def names_used(module: nn.Module) -> frozenset[str]:
+    """The attributes, globals and keywords in the methods of its own class, all but the constructor."""
+    kind: Any = type(module)
+    return _names_used(kind)
+
+
+@functools.cache
+def _names_used(kind: Any) -> frozenset[str]:
+    methods = [kind.forward, *(own for name, own in vars(kind).items() if name not in ("__init__", "extra_repr"))]
+    codes = [inspect.unwrap(own).__code__ for own in methods if inspect.isfunction(own)]
+    constants = [
+        own for code in codes for value in code.co_consts for own in (value if type(value) is tuple else [value])
+    ]
+    return frozenset([*(name for code in codes for name in code.co_names), *(c for c in constants if type(c) is str)])
+
+
+def keeps_state(module: nn.Module) -> bool:
+    """Whether it reads or writes the cache itself."""
+    used = names_used(module)
+    is_given_it = "cache" in inspect.signature(module.forward).parameters
+    return is_given_it and any(name.startswith(("update", "causal_conv1d", "get_seq_length")) for name in used)
+
+
+def picture_mask_argument(model: Any) -> str | None:
+    """The argument by which it is told which tokens are a picture's, if those are to attend to each other."""
+    if "get_block_sequence_ids_for_mask" not in names_used(model.base_model):
+        return None
+    taken = inspect.signature(model.forward).parameters
+    return next((name for name in ("mm_token_type_ids", "token_type_ids") if name in taken), None)
 
 
 def set_attention(config: Any, name: str) -> None:
     config._attn_implementation_internal = name
+
+
+def windows(text_config: Any) -> dict[int, int]:
+    """By layer, the tokens that Transformers' own cache keeps, for the layers in which it does not keep all."""
+    layers = DynamicCache(config=text_config).layers
+    return {index: layer.sliding_window for index, layer in enumerate(layers) if getattr(layer, "is_sliding", False)}
+
+
+def has_eager_attention(model: Any) -> bool:
+    return bool(model.config.get_text_config()._attn_implementation == "eager")
 
 
 def forward_globals(module: nn.Module) -> Mapping[str, Any]:

@@ -8,8 +8,10 @@ from typing import Literal
 
 #: Widths are cut at multiples of this, which keeps rows aligned for vector loads and packed words whole.
 ALIGNMENT = 16
+#: For a model with no heads that are split.
+MOST_RANKS = 64
 
-Kind = Literal["attention", "linear_attention", "mlp", "experts", "vocabulary"]
+Kind = Literal["attention", "latent_attention", "linear_attention", "mlp", "experts", "vocabulary"]
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def width_unit(width: int) -> int:
 
 
 def most_ranks(blocks: Sequence[Block]) -> int:
-    return min(block.units for block in blocks if block.has_heads)
+    return min((block.units for block in blocks if block.has_heads), default=MOST_RANKS)
 
 
 def partition(blocks: Sequence[Block], ranks: int, rank: int) -> list[Share]:

@@ -27,7 +27,8 @@ def resize_modules(model: nn.Module, shares: Sequence[Share]) -> None:
 def count_biases_once(model: nn.Module, shares: Sequence[Share], rank: int) -> None:
     """A block's partial sums are added up, so only rank 0 keeps the bias of its last projection."""
     for share in shares:
-        bias = getattr(model.get_submodule(share.block.output), "bias", None)
+        output = model.get_submodule(share.block.output)
+        bias = getattr(output, "down_proj_bias" if share.block.kind == "experts" else "bias", None)
         if rank and bias is not None and share.block.kind != "vocabulary":
             bias.zero_()
 
@@ -37,6 +38,7 @@ def join_ranks(model: Any, shares: Sequence[Share], tp: Communicator) -> None:
     if tp.size == 1:
         return
     for share in shares:
+        KINDS[share.block.kind].join_ranks(model.get_submodule(share.block.module), share, tp)
         module = model.get_submodule(share.block.output)
         if share.block.kind != "vocabulary":
             module.forward = _summed(module.forward, tp)
@@ -49,7 +51,7 @@ def join_ranks(model: Any, shares: Sequence[Share], tp: Communicator) -> None:
 
 
 def _summed(forward: Callable[..., Tensor], tp: Communicator) -> Callable[..., Tensor]:
-    return lambda *inputs: tp.all_reduce(forward(*inputs))
+    return lambda *inputs, **named: tp.all_reduce(forward(*inputs, **named))
 
 
 def _embedding(forward: Callable[[Tensor], Tensor], own: range, tp: Communicator) -> Callable[[Tensor], Tensor]:

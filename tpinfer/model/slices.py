@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tpinfer.log import MIB
-from tpinfer.model.checkpoint import Stored
+from tpinfer.model.stored import Stored
 
 #: The most that one copy moves, and the most of a file that stays mapped.
 STEP_BYTES = 16 * MIB
@@ -26,6 +26,8 @@ class SliceReader:
         self.file: Path | None = None
         self.handle: Any = None
         self.mapped = 0
+        self.made: Mapping[str, Tensor] = {}
+        self.made_by: object = None
         self.stages: Iterator[tuple[Tensor, torch.cuda.Event]] | None = None
         if device.type == "cuda":
             # While one pinned buffer is on its way to the GPU, the next is filled from disk.
@@ -34,6 +36,10 @@ class SliceReader:
 
     def view(self, stored: Stored, index: tuple[slice, ...] = ()) -> Tensor:
         """`stored[index]`, the way round that the model has it. Nothing is read until it is used."""
+        if stored.make:
+            if self.made_by is not stored.make:
+                self.made, self.made_by = stored.make(), stored.make
+            return self.made[stored.key][index]
         if stored.file != self.file or self.mapped > MAPPED_BYTES:
             # Pages that were touched count as this process's memory until the map is dropped.
             self.file, self.handle, self.mapped = stored.file, safe_open(stored.file, "pt"), 0

@@ -1,7 +1,7 @@
 """Every option, declared once. The command line, the Python API and batch rows all fill these in."""
 
 from tpinfer.options.base import Options, flag, option, refuse_unknown, suggestion, switch
-from tpinfer.options.engine import ConcurrencyOptions, EngineOptions, ModelOptions
+from tpinfer.options.engine import ConcurrencyOptions, EngineOptions, HubAccess, ModelOptions, PretrainedOptions
 from tpinfer.options.parallel import ParallelOptions
 from tpinfer.options.request import (
     CallOptions,
@@ -18,11 +18,13 @@ __all__ = [
     "CallOptions",
     "ConcurrencyOptions",
     "EngineOptions",
+    "HubAccess",
     "MediaOptions",
     "ModelOptions",
     "Options",
     "ParallelOptions",
     "PartOptions",
+    "PretrainedOptions",
     "RequestOptions",
     "Sampling",
     "ServerOptions",

@@ -1,7 +1,7 @@
 """Options that hold for as long as the model is loaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tpinfer.errors import InputError
@@ -11,12 +11,25 @@ from tpinfer.options.base import Options, option, switch
 from tpinfer.options.parsers import count, fraction, name, one_of, positive, token_count
 
 
+@dataclass(frozen=True)
+class HubAccess:
+    """As Transformers' keywords of these names."""
+
+    cache_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    local_files_only: bool = False
+    subfolder: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     """Model"""
 
     model: str | None = option(name, "ID_OR_DIR", "hub id or folder; else TPINFER_MODEL, else one to suit the machine")
     revision: str | None = option(name, "R", "branch, tag or commit on the hub")
+    lora: str | None = option(name, "ID_OR_DIR", "a PEFT LoRA adapter to apply to the model")
+    quantization: str | None = option(name, "fp8", "pack a checkpoint in floats as it loads", alias="-q")
+    tp_plan: Mapping[str, str] | None = option(parsers.tp_plan, "FILE", "JSON rules in place of the model's own plan")
     trust_remote_code: bool = switch("allow Python code that comes with the model")
     tokenizer: str | None = option(name, "ID_OR_DIR", "take the tokenizer and its chat template from here")
     language_model_only: bool = switch("leave the vision tower unloaded, and take text only")
@@ -24,6 +37,24 @@ class ModelOptions(Options):
     device: str = option(one_of("auto", "cuda", "cpu"), "auto|cuda|cpu", "auto takes GPUs if there are any", "auto")
     kernels: str = option(one_of("auto", "torch"), "auto|torch", "torch avoids tpinfer's own kernels", "auto")
     timeout: float | None = option(positive, "SECONDS", "how long a rank may stall (300) or take to join (90)")
+
+    @property
+    def hub_access(self) -> HubAccess:
+        return HubAccess()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedOptions(ModelOptions):
+    """With the keywords of `from_pretrained` that have no flag."""
+
+    cache_dir: str | None = option(name, "DIR", "the hub's cache")
+    token: str | bool | None = option(lambda value: value, "TOKEN", "for the hub")
+    local_files_only: bool = switch("use the cache, and not the hub")
+    subfolder: str = option(parsers.text, "DIR", "where the model is, within its folder or repository", "")
+
+    @property
+    def hub_access(self) -> HubAccess:
+        return HubAccess(self.cache_dir, self.token, self.local_files_only, self.subfolder)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -169,6 +169,16 @@ def _json_or_file(value: Any) -> Any:
     return read_json(name(value)) if is_path(value) else any_json(value)
 
 
+def tp_plan(value: Any) -> dict[str, str] | None:
+    """None for the model's own."""
+    if value == "auto":
+        return None
+    rules = _json_or_file(value)
+    if not isinstance(rules, dict) or not rules or not all(isinstance(style, str) for style in rules.values()):
+        raise ValueError('"auto", or rules such as {"layers.*.mlp.up_proj": "colwise"}')
+    return rules
+
+
 def logit_bias(value: Any) -> dict[int, float] | None:
     wanted = 'token ids with numbers from -100 to 100, as in {"198": -100}'
     token_id, bias = number(wanted, lambda n: n >= 0, whole=True), number(wanted, lambda n: -100 <= n <= 100)

@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tpinfer.errors import DoesNotFit
+from tpinfer.errors import DoesNotFit, InputError
 from tpinfer.families.remarks import shown_text
 from tpinfer.log import size_text
 from tpinfer.media import Clip, Sample
@@ -57,7 +58,7 @@ def shortfalls(case: Case, plan: Plan) -> list[str]:
 def _remedies(case: Case, plan: Plan) -> list[str]:
     lines = _more_of_each_card(case)
     if plan.job.answer_tokens:
-        lines += [*_other_layouts(case), *_more_ranks(case), *_smaller_cache(case)]
+        lines += [*_other_layouts(case), *_more_ranks(case), *_smaller_cache(case), *_smaller_weights(case)]
     if count := largest(1, case.max_num_seqs - 1, lambda count: replace(case, max_num_seqs=count)):
         lines.append(f"It fits with --max-num-seqs {count}.")
     if not _with_context(case, 2).plan().fits:  # the weights alone are too much
@@ -114,7 +115,16 @@ def _more_ranks(case: Case) -> list[str]:
 
 def _smaller_cache(case: Case) -> list[str]:
     fits = replace(case, options=replace(case.options, kv_cache_dtype="fp8")).plan().fits
-    return ["It fits with --kv-cache-dtype fp8."] if fits else []
+    return ["It fits with --kv-cache-dtype fp8."] if fits and not case.family.blueprint.paging_obstacle else []
+
+
+def _smaller_weights(case: Case) -> list[str]:
+    if case.family.blueprint.is_packed:
+        return []
+    with suppress(InputError):  # a cut that packed rows cannot take
+        if replace(case, family=case.family.in_fp8, target=replace(case.target, stages=())).plan().fits:
+            return ["It fits with --quantization fp8."]
+    return []
 
 
 def _more_of_each_card(case: Case) -> list[str]:

@@ -1,6 +1,7 @@
 """The model to use when none is named."""
 
 import os
+from dataclasses import replace
 
 from tpinfer import log
 from tpinfer.families import open_family
@@ -32,6 +33,6 @@ def choose_model(options: ModelOptions, target: Target) -> str:
 
 
 def _holds(name: str, options: ModelOptions, target: Target) -> bool:
-    family = open_family(fetch_settings(name, None, with_code=False), options)
+    family = open_family(fetch_settings(name, replace(options, revision=None, tokenizer=None, lora=None)), options)
     case = Case(family, target, EngineOptions(max_model_len=CONTEXT), RequestOptions(), prompt=0)
     return not refusal(family.blueprint, target.layout) and case.plan().fits

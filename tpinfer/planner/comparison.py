@@ -99,9 +99,9 @@ def traffic(blueprint: Blueprint, target: Target) -> Traffic:
     stage_of = {layer: stage for stage, layers in enumerate(stages(blueprint, target)) for layer in layers}
     *blocks, head = blueprint.blocks
     for block in blocks:
-        ranks = layout.stage_ranks(0, stage_of[blueprint.layer_of(block.module) or 0])
+        ranks = layout.stage_ranks(0, stage_of.get(blueprint.layer_of(block.module) or 0, 0))
         tally.all_reduce(ranks, hidden)
-        if block.kind == "attention":
+        if block.kind == "attention" and layout.dcp > 1:
             heads, dim = math.ceil(block.units / layout.tp), blueprint.module(block.module).head_dim
             tally.all_gather(ranks, heads * dim * item, layout.dcp)
             tally.all_gather(ranks, layout.dcp * heads * (dim + 1) * 4, layout.dcp)

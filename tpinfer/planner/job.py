@@ -75,6 +75,6 @@ def size_job(
         max_num_batched_tokens=max_num_batched_tokens(options, cuda),
         visuals=tuple(visuals),
         max_num_seqs=max_num_seqs,
-        graphs=not options.enforce_eager,
+        graphs=not options.enforce_eager and not family.blueprint.paging_obstacle,
         kv_cache_dtype=options.kv_cache_dtype,
     )

@@ -1,12 +1,14 @@
 """Each rank's peak memory. Weights and the cache are exact; benchmarks/memory.py checks the estimates."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Visual
 from tpinfer.log import MIB
+from tpinfer.model import internals
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.cache import CacheSpec
 from tpinfer.model.layers import KINDS
@@ -24,6 +26,8 @@ HELD_BACK = 0.05
 SAMPLED_ROWS, SAMPLING_BYTES = 16, 48
 #: Of a chunk's hidden states, as they enter and leave a pipeline stage.
 HIDDEN_COPIES = 4
+#: For estimates that hold for any model.
+SMALL_HEAD_DIM, LARGE_HEAD_DIM = 64, 256
 #: On CPU: library code that is paged in by running, thread stacks, and the allocator's slack.
 HOST_RUNTIME_BYTES = 80 * MIB
 #: The part of the checkpoint that is mapped while loading.
@@ -106,20 +110,22 @@ def _weight_bytes(blueprint: Blueprint, part: Part, tied: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _shard(blueprint: Blueprint, part: Part, max_num_seqs: int, kv_cache_dtype: str, tied: int) -> _Shard:
+def _shard(
+    blueprint: Blueprint, part: Part, max_num_seqs: int, kv_cache_dtype: str, step_tokens: int, tied: int
+) -> _Shard:
     """`tied` counts the tied parameters, so that finding a pair to differ gives a new plan."""
     weight_bytes = _weight_bytes(blueprint, replace(part, dcp_size=1), tied)
     distinct: dict[object, Share] = {}
     for share in blueprint.shares(part):
         distinct.setdefault((share.block.kind, len(share.units), len(share.groups), local_width(share)), share)
-    cache = blueprint.cache_spec(part, max_num_seqs, kv_cache_dtype)
+    cache = blueprint.cache_spec(part, max_num_seqs, kv_cache_dtype, step_tokens)
     return _Shard(part, list(distinct.values()), weight_bytes, cache)
 
 
 def make_plan(family: Family, job: Job, target: Target) -> Plan:
     blueprint = family.blueprint
     shards = [
-        _shard(blueprint, part, job.max_num_seqs, job.kv_cache_dtype, len(blueprint.tied))
+        _shard(blueprint, part, job.max_num_seqs, job.kv_cache_dtype, job.max_num_batched_tokens, len(blueprint.tied))
         for part in parts(blueprint, target)
     ]
     ranks = tuple(_rank_plan(family, job, target, shard, rank) for rank, shard in enumerate(shards))
@@ -134,9 +140,9 @@ def _growth_bytes(rank: RankPlan, target: Target) -> int:
 
 
 def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, rank: int) -> RankPlan:
-    attention = next((share for share in shard.shares if share.block.kind == "attention"), None)
+    attention = next((share for share in shard.shares if share.block.kind in ("attention", "latent_attention")), None)
     experts = next((share for share in shard.shares if share.block.kind == "experts"), None)
-    down = experts.block.shardings[1].parameter if experts else ""
+    down = experts.block.shardings[-1].parameter if experts else ""
     kv_bytes = shard.cache.bytes(job.num_slots)
     activations = _activation_bytes(family, job, target, shard)
     vision = _vision_bytes(family, job, target, shard.part)
@@ -187,7 +193,18 @@ def _activation_bytes(family: Family, job: Job, target: Target, shard: _Shard) -
     residual = tokens * text.hidden_size * (5 * item + 4)
     between_stages = tokens * text.hidden_size * item * HIDDEN_COPIES if target.layout.pp > 1 else 0
     logits = text.vocab_size * (job.max_num_seqs * 2 * item + min(job.max_num_seqs, SAMPLED_ROWS) * SAMPLING_BYTES)
+    if blueprint.paging_obstacle:
+        widest += _stock_attention_bytes(blueprint, work, shard.shares)
     return widest + residual + between_stages + (logits if shard.part.has_ends else 0)
+
+
+def _stock_attention_bytes(blueprint: Blueprint, work: Workload, shares: list[Share]) -> int:
+    """Transformers builds a mask of the chunk by the context, and repeats keys and values for each query head."""
+    own_heads = [len(share.units) for share in shares if share.block.has_heads]
+    heads = max(own_heads, default=math.ceil(blueprint.hidden_size / SMALL_HEAD_DIM))
+    width = heads * LARGE_HEAD_DIM
+    per_pair = 3 * 4 * heads if internals.has_eager_attention(blueprint.skeleton) else 2 * work.itemsize + 2
+    return int(work.context_tokens * (work.tokens * per_pair + 4 * width * work.itemsize))
 
 
 def _vision_bytes(family: Family, job: Job, target: Target, part: Part) -> int:

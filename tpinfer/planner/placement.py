@@ -15,6 +15,10 @@ def refusal(blueprint: Blueprint, layout: Layout) -> str | None:
     """Why the model cannot be laid out so, whatever the memory."""
     if layout.tp > (most := most_ranks(blueprint.blocks)):
         return f"This model has {most} query heads, so a layer is split over 1 to {most} ranks, not {layout.tp}."
+    if blueprint.paging_obstacle and (layout.pp > 1 or layout.dcp > 1):
+        return (
+            f"This model has {blueprint.paging_obstacle}, so it keeps Transformers' own cache, and has no -pp or -dcp."
+        )
     if layout.pp > blueprint.layers:
         return f"This model has {plural(blueprint.layers, 'layer')}, which is too few for {layout.pp} stages."
     if layout.pp > 1 and blueprint.layer_list is None:

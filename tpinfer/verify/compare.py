@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpinfer.engine.stock_runner import given_media
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Prompt
 from tpinfer.verify.trace import DECODED, Trace, stage_names
@@ -66,7 +67,9 @@ def run_stock(family: Family, model: Any, prompt: Prompt, trace: Trace) -> Stock
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(substitute, name)))
             if name in trace.routing:
                 hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(route, name)))
-        if trace.features is not None:
+        if trace.features is not None and family.blueprint.paging_obstacle:
+            inputs = hooks.enter_context(given_media(encoder, model, ids, prompt.is_media, trace.features.to(dtype)))
+        elif trace.features is not None:
             is_media = torch.from_numpy(prompt.is_media)[None]
             inputs = encoder.chunk_inputs(model, ids, is_media, trace.features.to(dtype))
         positions = positions if len(positions) == 1 else positions[:, None]

@@ -4,47 +4,28 @@ import copy
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from torch import Tensor
 
+from tpinfer.kernels.weights import COMPANIONS, Weight
+from tpinfer.model import internals
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.checkpoint import Piece, Stored
-from tpinfer.model.quantization import Quantization
+from tpinfer.model.load import load_share
+from tpinfer.model.partition import Part
 
 
 def load_reference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
-    config = copy.deepcopy(blueprint.config)
-    settings: dict[str, Any] = {
-        "dtype": dtype,
-        "attn_implementation": "eager",
-        "experts_implementation": "eager",
-        "use_kernels": False,
-    }
-    if blueprint.quantization is None:
-        return type(blueprint.skeleton).from_pretrained(blueprint.files.folder, config=config, **settings)
-    # Stock code needs further packages for these formats, or drops their scales, so it is given the values as floats.
-    del config.quantization_config
-    state = {
-        piece.values.key.replace(".qweight", ".weight"): _floats(piece, blueprint.quantization)
-        for pieces in blueprint.pieces.values()
-        for piece in pieces
-    }
-    return type(blueprint.skeleton).from_pretrained(None, config=config, state_dict=state, **settings)
-
-
-def _floats(piece: Piece, quantization: Quantization) -> Tensor:
-    values = _read(piece.values)
-    if piece.scales is None:
-        return values
-    scales = _read(piece.scales).float()
-    if quantization.format == "int4":  # [inputs / 8, outputs]
-        values = torch.stack([(values >> shift & 15) - 8 for shift in range(0, 32, 4)], dim=1).flatten(0, 1)
-        return (values * scales.repeat_interleave(quantization.group or len(values), 0)[: len(values)]).T.contiguous()
-    block = (quantization.block_rows, quantization.group)[:: -1 if piece.values.transposed else 1]
-    scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
-    return values.float() * scales[..., : values.shape[-2], : values.shape[-1]]
-
-
-def _read(stored: Stored) -> Tensor:
-    with safe_open(stored.file, "pt") as file:
-        return file.get_tensor(stored.key)
+    if not blueprint.is_packed and not blueprint.adapter:
+        config = copy.deepcopy(blueprint.config)
+        settings = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
+        return type(blueprint.skeleton).from_pretrained(blueprint.files.folder, config=config, dtype=dtype, **settings)
+    # Stock code needs further packages for these, or drops their scales. So it is given the whole matrices as floats.
+    model = load_share(blueprint, Part(), torch.device("cpu"))
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        owner, _, leaf = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if hasattr(module, f"{leaf}_packing"):
+            internals.set_parameter(model, name, Weight.of(module, leaf).floats(dtype))
+        elif parameter.is_floating_point() and not leaf.endswith(COMPANIONS):
+            internals.set_parameter(model, name, parameter.to(dtype if parameter.dtype == blueprint.dtype else None))
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    return model

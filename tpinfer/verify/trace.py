@@ -83,7 +83,7 @@ def _keeping_features(runner: Runner) -> Iterator[list[Tensor]]:
 
     def prefill(batch: PrefillBatch, features: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
         kept.extend(own.float().cpu() for own in features)
-        return Runner.prefill(runner, batch, features, hidden)
+        return type(runner).prefill(runner, batch, features, hidden)
 
     vars(runner)["prefill"] = prefill
     try:
@@ -106,7 +106,8 @@ def _forcing_the_end(request: Request) -> Request:
 
 def _logits(client: Client, request: Request) -> Tensor:
     """From a core of its own, which has no prefix to reuse."""
-    with closing(take_role(client.setup, client.role.runner, CHUNK)) as role:
+    runner = client.role.runner
+    with closing(take_role(client.setup, runner, min(CHUNK, runner.cache.spec.max_num_batched_tokens))) as role:
         if isinstance(role, FirstStage) and client.world.rank == 0:
             role.add(RequestId(0, 0), request)
         report = Report()

@@ -3,6 +3,7 @@
 from tpinfer.model.layers.attention import Attention
 from tpinfer.model.layers.base import LayerKind
 from tpinfer.model.layers.experts import Experts
+from tpinfer.model.layers.latent_attention import LatentAttention
 from tpinfer.model.layers.linear_attention import LinearAttention
 from tpinfer.model.layers.mlp import Mlp
 from tpinfer.model.layers.vocabulary import Vocabulary
@@ -12,6 +13,7 @@ from tpinfer.model.partition import Kind
 KINDS: dict[Kind, LayerKind] = {
     "experts": Experts(),
     "linear_attention": LinearAttention(),
+    "latent_attention": LatentAttention(),
     "attention": Attention(),
     "mlp": Mlp(),
     "vocabulary": Vocabulary(),

@@ -2,12 +2,17 @@
 
 import copy
 import math
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tpinfer.distributed.communicator import Communicator
 from tpinfer.kernels.attention import BLOCK, Attending, Paging, as_cached, from_cached, read_pages
 from tpinfer.model import internals
 from tpinfer.model.cache import PAGE_SIZE, LayerCacheSpec
@@ -26,40 +31,48 @@ from tpinfer.model.partition import Block, Sharding, Share
 
 #: The name under which Transformers finds `_attend` and `_window`.
 IMPLEMENTATION = "tpinfer"
+#: Names in a module's code that show it to do more than the paged kernels do.
+UNPAGED = {
+    "s_aux": "sinks",
+    "indexer": "an indexer",
+    "position_bias": "a bias by position",
+    "get_seq_length": "a scale by position",
+    "causal_conv1d_forward": "a convolution",
+}
 
 
 class Attention(LayerKind):
     label = "attention"
-    layer_types = ("full_attention", "sliding_attention")
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
 
     def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
         return bool(plan) and hasattr(module, "is_causal")
 
     def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
         out = row_parallel_child(name, module, plan)
-        inputs = plan.keys() - {out}
-        if inputs not in ({"q_proj", "k_proj", "v_proj"}, {"qkv_proj"}):
-            found = ", ".join(sorted(inputs))
-            refuse_to_cut(name, module, f"it projects with {found}, not with q_proj, k_proj and v_proj")
+        if not module.is_causal or not hasattr(module, "head_dim") or not {"q_proj", "qkv_proj"} & plan.keys():
+            refuse_to_cut(name, module, "it is not causal attention with a q_proj or a qkv_proj")
         dim = module.head_dim
-        for parameter, value in module.named_parameters():
-            is_head_norm = value.shape == (dim,) and "norm" in parameter
-            if parameter.split(".")[0] not in plan and not is_head_norm:
-                refuse_to_cut(name, module, f"{parameter} spans several heads")
         heads = getattr(module, out).in_features // dim
-        query, kv = ("units", dim), ("groups", dim)
-        if "qkv_proj" in inputs:
-            kv_heads = (module.qkv_proj.out_features // dim - heads) // 2
-            shardings = column_parallel(f"{name}.qkv_proj", module.qkv_proj, query, kv, kv)
-        else:
-            kv_heads = module.k_proj.out_features // dim
-            if module.v_proj.out_features != kv_heads * dim:
-                refuse_to_cut(name, module, "its keys and values differ in size")
-            # A query head may be wider than `dim`, where it carries an output gate.
-            shardings = column_parallel(f"{name}.q_proj", module.q_proj, ("units", module.q_proj.out_features // heads))
-            shardings += column_parallel(f"{name}.k_proj", module.k_proj, kv)
-            shardings += column_parallel(f"{name}.v_proj", module.v_proj, kv)
+        kv_heads, shardings = _cut_projections(name, module, heads)
+        for child in head_gates(module, heads):
+            gate = getattr(module, child)
+            shardings += column_parallel(f"{name}.{child}", gate, ("units", gate.out_features // heads))
+        whole = [out, "indexer"]
+        for parameter, value in module.named_parameters():
+            axis: Any = "groups" if parameter.startswith("k_") else "units"
+            count = kv_heads if axis == "groups" else heads
+            if "norm" in parameter and value.shape == (dim,):
+                whole.append(parameter)
+            elif ("norm" in parameter and value.shape == (count, dim)) or (parameter, value.shape) == (
+                "sinks",
+                (heads,),
+            ):
+                shardings.append(Sharding(f"{name}.{parameter}", 0, ((axis, 1),)))
+            elif parameter.partition(".")[0] in _spanning_norms(module):
+                shardings.append(Sharding(f"{name}.{parameter}", 0, ((axis, dim),)))
         shardings.append(Sharding(f"{name}.{out}.weight", 1, (("units", dim),)))
+        refuse_unknown_parameters(name, module, shardings, whole)
         return Block("attention", name, heads, kv_heads, tuple(shardings), f"{name}.{out}")
 
     def resize(self, module: Any, share: Share) -> None:
@@ -78,12 +91,24 @@ class Attention(LayerKind):
             module.config = copy.copy(module.config)
             module.config.num_attention_heads = heads
 
-    def refusal(self, module: Any, text_config: Any) -> str | None:
-        if getattr(text_config, "num_kv_shared_layers", 0) or not module.is_causal:
-            return "attention that is not causal, or that shares its cache between layers"
+    def join_ranks(self, module: Any, share: Share, tp: Communicator) -> None:
+        for child in [own for own in ("q_norm", "k_norm") if f"{share.block.module}.{own}.weight" in share.cuts()]:
+            norm = getattr(module, child)
+            if norm.weight.ndim == 1:
+                own, count = (
+                    (share.units, share.block.units) if child == "q_norm" else (share.groups, share.block.groups)
+                )
+                norm.forward = partial(_norm_across_ranks, norm.forward, _epsilon(norm), own, count, tp)
+
+    def paging_obstacle(self, module: Any, text_config: Any) -> str | None:
+        used = internals.names_used(module)
+        if getattr(text_config, "num_kv_shared_layers", 0):
+            return "layers that share a cache"
         if "ALL_ATTENTION_FUNCTIONS" not in internals.forward_globals(module):
             return "attention that does not go through Transformers' attention interface"
-        return None
+        if _spanning_norms(module):
+            return "norms that span heads"
+        return next((f"attention with {what}" for name, what in UNPAGED.items() if name in used), None)
 
     def remark(self, text_config: Any) -> str | None:
         slides = "sliding_attention" in (getattr(text_config, "layer_types", None) or ())
@@ -92,14 +117,18 @@ class Attention(LayerKind):
         return None
 
     def cache_spec(self, module: Any, share: Share, dtype: torch.dtype) -> LayerCacheSpec:
-        return LayerCacheSpec(kv_heads=len(share.groups), head_dim=module.head_dim)
+        has_keys = hasattr(module, "k_proj") or hasattr(module, "qkv_proj")
+        return LayerCacheSpec(len(share.groups) if has_keys else 0, module.head_dim)
+
+    def head_dim(self, module: Any) -> int:
+        return int(module.head_dim)
 
     def use_cache(self, module: Any, context: ForwardContext) -> None:
         internals.set_attention(module.config, IMPLEMENTATION)
         module.forward_context = context
 
     def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
-        kv_width = len(share.groups) * module.head_dim
+        kv_width = len(share.groups) * self.head_dim(module)
         per_feature = 4 * work.itemsize if work.cuda else 3 * work.itemsize + 12  # float32 copies on CPU
         projections = work.tokens * (local_width(share) + kv_width) * per_feature
         gathered_pages = 2 * work.context_copies * work.context_tokens * kv_width * work.itemsize
@@ -107,6 +136,64 @@ class Attention(LayerKind):
         is_masked = window < work.context_tokens or getattr(work.text_config, "attn_logit_softcapping", None)
         scores = 3 * 4 * work.tokens * len(share.units) * max(BLOCK, work.tokens) if is_masked else 0
         return projections + gathered_pages + scores
+
+
+def _cut_projections(name: str, module: Any, heads: int) -> tuple[int, list[Sharding]]:
+    """Returns the number of KV heads too. A layer that takes another's keys or values has no projection for them."""
+    dim = module.head_dim
+    query, kv = ("units", dim), ("groups", dim)
+    if hasattr(module, "qkv_proj"):
+        kv_heads = (module.qkv_proj.out_features // dim - heads) // 2
+        return kv_heads, column_parallel(f"{name}.qkv_proj", module.qkv_proj, query, kv, kv)
+    present = [child for child in ("k_proj", "v_proj") if getattr(module, child, None)]
+    kv_heads = module.k_proj.out_features // dim if present else heads // module.num_key_value_groups
+    if any(getattr(module, child).out_features != kv_heads * dim for child in present):
+        refuse_to_cut(name, module, "its keys and values differ in size")
+    # A query head may be wider than `dim`, where it carries an output gate.
+    shardings = column_parallel(f"{name}.q_proj", module.q_proj, ("units", module.q_proj.out_features // heads))
+    for child in present:
+        shardings += column_parallel(f"{name}.{child}", getattr(module, child), kv)
+    return kv_heads, shardings
+
+
+def head_gates(module: Any, heads: int) -> list[str]:
+    """The layers that scale each head's output, or each of its features."""
+    linears = {child: own for child, own in module.named_children() if isinstance(own, nn.Linear)}
+    return [child for child, own in linears.items() if re.search("gate|^g_", child) and own.out_features % heads == 0]
+
+
+def refuse_unknown_parameters(name: str, module: Any, shardings: list[Sharding], whole: Sequence[str]) -> None:
+    cut = {sharding.parameter for sharding in shardings}
+    for parameter, _ in module.named_parameters():
+        if f"{name}.{parameter}" not in cut and parameter not in whole and parameter.partition(".")[0] not in whole:
+            refuse_to_cut(name, module, f"it is not known how {parameter} belongs to the heads")
+
+
+def _epsilon(norm: nn.Module) -> float:
+    return float(getattr(norm, "variance_epsilon", getattr(norm, "eps", 0)))
+
+
+def _spanning_norms(module: Any) -> list[str]:
+    """RMS norms over all the heads of a projection at once."""
+    found = []
+    for letter in "qk":
+        norm, projection = getattr(module, f"{letter}_norm", None), getattr(module, f"{letter}_proj", None)
+        weight = getattr(norm, "weight", None)
+        if projection and weight is not None and type(norm).__name__.endswith("RMSNorm"):
+            spans_heads = weight.shape == (projection.out_features,) and len(weight) > module.head_dim
+            found += [f"{letter}_norm"] if spans_heads else []
+    return found
+
+
+def _norm_across_ranks(
+    forward: Callable[[Tensor], Tensor], eps: float, own: range, count: int, tp: Communicator, x: Tensor
+) -> Tensor:
+    """The model's own norm of this rank's heads, rescaled to the mean square of all `count` of them."""
+    squares = x.float().square().unflatten(-1, (len(own), -1)).mean(-1)  # [..., own heads]
+    with_holders = F.pad(torch.stack((squares, torch.ones_like(squares))), (own.start, count - own.stop))
+    sums, holders = tp.all_reduce(with_holders)  # several ranks can hold one KV head
+    whole = (sums / holders).mean(-1, keepdim=True)
+    return (forward(x) * ((squares.mean(-1, keepdim=True) + eps) / (whole + eps)).sqrt()).to(x.dtype)
 
 
 def _attend(
@@ -121,8 +208,10 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """q, k, v: [batch, heads, tokens, dim]. Returns [batch, tokens, heads, dim]."""
     context: ForwardContext = module.forward_context
-    how = Attending(scaling or q.shape[-1] ** -0.5, attention_mask or 0, softcap or 0.0)
-    layout, (keys, values) = context.layout, context.cache.kv[module.layer_idx]
+    kept = context.cache.spec.layers[module.layer_idx].window
+    how = Attending(scaling or q.shape[-1] ** -0.5, attention_mask or kept, softcap or 0.0)
+    layout = context.windowed_layout if kept else context.layout
+    keys, values = context.cache.kv[module.layer_idx]
     k, v = as_cached(k, keys.dtype), as_cached(v, keys.dtype)
     if isinstance(layout, Paging):
         return _decode(context, q, k, v, keys, values, layout, how), None

@@ -1,19 +1,21 @@
 """What there is to know of a kind of layer: how it is recognised, cut, cached and sized."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from tpinfer.distributed.communicator import Communicator
 from tpinfer.errors import InputError
+from tpinfer.model import internals
 from tpinfer.model.cache import LayerCacheSpec
 from tpinfer.model.forward_context import ForwardContext
 from tpinfer.model.partition import Block, Sharding, Share
 
 #: A module's part of the model's `tp_plan`: for each child, "colwise" or "rowwise" in some form.
-ModulePlan = Mapping[str, str]
+ModulePlan = dict[str, str]
+REDUCTIONS = {"mean", "std", "var", "norm", "normalize", "rms_norm", "layer_norm", "softmax", "topk", "amax"}
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,11 @@ class LayerKind:
     def resize(self, module: Any, share: Share) -> None:
         """Bring the sizes that the module remembers into line with the slices that it holds."""
 
-    def refusal(self, module: Any, text_config: Any) -> str | None:
-        """What the module has that the engine would get wrong."""
+    def join_ranks(self, module: Any, share: Share, tp: Communicator) -> None:
+        """Any collective that it needs beside the sum at its end."""
+
+    def paging_obstacle(self, module: Any, text_config: Any) -> str | None:
+        """What the module has that the paged cache would get wrong."""
         return None
 
     def remark(self, text_config: Any) -> str | None:
@@ -64,13 +69,22 @@ class LayerKind:
         return 0
 
 
+class CannotCut(InputError):
+    """The module is then held whole."""
+
+
+def mixes_features(module: nn.Module) -> bool:
+    """Whether its code works on a whole width at once, of which a rank would have only a part."""
+    return bool(internals.names_used(module) & REDUCTIONS)
+
+
 def refuse_to_cut(name: str, module: nn.Module, why: str) -> NoReturn:
-    raise InputError(f"tpinfer cannot split {type(module).__name__} ({name}): {why}.")
+    raise CannotCut(f"tpinfer cannot split {type(module).__name__} ({name}): {why}.")
 
 
 def column_parallel(name: str, module: nn.Module, *segments: Any) -> list[Sharding]:
     """A layer split by output features: its weight's rows, and its bias."""
-    return [Sharding(f"{name}.{parameter}", 0, segments) for parameter, _ in module.named_parameters()]
+    return [Sharding(f"{name}.{parameter}", 0, segments) for parameter, _ in module.named_parameters(recurse=False)]
 
 
 def row_parallel_child(name: str, module: nn.Module, plan: ModulePlan) -> str:

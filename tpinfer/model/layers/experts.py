@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from tpinfer import log
+from tpinfer.errors import InputError
 from tpinfer.kernels import Kernels, Weight
 from tpinfer.model import internals
-from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, local_width, refuse_to_cut
+from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, local_width, mixes_features, refuse_to_cut
 from tpinfer.model.partition import Block, Sharding, Share, width_unit
 
 
@@ -16,30 +17,54 @@ class Experts(LayerKind):
     label = "experts"
 
     def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
-        return internals.is_experts(module)
+        return is_experts(module)
 
     def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
-        if not internals.has_plain_experts(module):
-            refuse_to_cut(name, module, "its experts are not plain gated MLPs without bias")
-        width = module.down_proj.shape[2]
+        """The first matrix is [experts, 2 * width, hidden], or the other way round, or has no gate."""
+        traits = internals.expert_traits(module)
+        first = "gate_up_proj" if traits.has_gate else "up_proj"
+        known = {first, "down_proj", f"{first}_bias", "down_proj_bias"}
+        if {own for own, _ in module.named_parameters()} - known or mixes_features(module):
+            refuse_to_cut(name, module, "its experts are more than two matrices around an activation")
+        outputs, inputs = (2, 1) if traits.is_transposed else (1, 2)
+        width = module.down_proj.shape[inputs]
         unit = width_unit(width)
-        shardings = (
-            Sharding(f"{name}.gate_up_proj", 1, (("units", unit), ("units", unit))),  # [experts, 2 * width, hidden]
-            Sharding(f"{name}.down_proj", 2, (("units", unit),)),  # [experts, hidden, width]
-        )
-        return Block("experts", name, width // unit, 0, shardings, name)
+        segments: Any = [("units", unit)] * (1 + traits.has_gate)
+        if traits.has_gate and not traits.is_concatenated:  # gate and up alternate
+            segments = [("units", 2 * unit)]
+        shardings = [Sharding(f"{name}.{first}", outputs, tuple(segments))]
+        if getattr(module, f"{first}_bias", None) is not None:
+            shardings.append(Sharding(f"{name}.{first}_bias", 1, tuple(segments)))
+        shardings.append(Sharding(f"{name}.down_proj", inputs, (("units", unit),)))
+        return Block("experts", name, width // unit, 0, tuple(shardings), name)
 
     def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
         hidden, top_k = work.text_config.hidden_size, getattr(work.text_config, "num_experts_per_tok", 8)
+        if not internals.routes_tokens(module):  # every token goes through every expert
+            return work.tokens * len(module.down_proj) * (3 * hidden + 3 * local_width(share)) * work.itemsize
         routing = len(module.down_proj) * 12
         products = top_k * (local_width(share) + hidden) * work.itemsize if work.cuda else hidden * 8
-        return work.tokens * (routing + products)
+        return int(work.tokens * (routing + products))
+
+
+def is_experts(module: nn.Module) -> bool:
+    down = getattr(module, "down_proj", None)
+    return isinstance(down, Tensor) and down.ndim == 3
 
 
 def use_kernel(module: Any, kernels: Kernels) -> None:
+    if not internals.has_plain_experts(module):
+        if hasattr(module, "down_proj_packing"):
+            raise InputError(f"{type(module).__name__} are not plain gated experts, and run only in floats.")
+        log.note_once(f"{type(module).__name__} run on Transformers' own code, more slowly than tpinfer's kernels.")
+        kernels.static = False
+        return
     activation = module.act_fn
     if "SiLU" in type(activation).__name__:
         activation = F.silu
     else:
         log.note_once(f"Experts with {type(activation).__name__} run on the slower torch path.")
-    module.forward = kernels.experts(Weight.of(module, "gate_up_proj"), Weight.of(module, "down_proj"), activation)
+    gate_up, down = Weight.of(module, "gate_up_proj"), Weight.of(module, "down_proj")
+    if gate_up.lora_a is not None or down.lora_a is not None:
+        log.note_once("An adapter cannot be merged into quantised experts, so they run on the slower torch path.")
+    module.forward = kernels.experts(gate_up, down, activation)

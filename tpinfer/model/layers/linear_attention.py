@@ -27,7 +27,7 @@ class LinearAttention(LayerKind):
     is_recurrent = True
 
     def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
-        return bool(plan) and hasattr(module, "in_proj_qkv")
+        return bool(plan) and all(hasattr(module, child) for child in ("in_proj_qkv", "in_proj_z", "num_v_heads"))
 
     def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
         """Value heads share key heads as query heads share KV heads, so the same split serves, state included."""
@@ -52,7 +52,7 @@ class LinearAttention(LayerKind):
         module.conv_dim = channels = _channels(module, share)
         module.conv1d.groups = module.conv1d.in_channels = module.conv1d.out_channels = channels
 
-    def refusal(self, module: Any, text_config: Any) -> str | None:
+    def paging_obstacle(self, module: Any, text_config: Any) -> str | None:
         return None if text_config.model_type.startswith("qwen3_5") else "linear attention other than Qwen3.5's"
 
     def remark(self, text_config: Any) -> str | None:

@@ -4,12 +4,14 @@ from typing import Any
 
 from torch import nn
 
+from tpinfer.model import internals
 from tpinfer.model.layers.base import (
     LayerKind,
     ModulePlan,
     Workload,
     column_parallel,
     local_width,
+    mixes_features,
     refuse_to_cut,
     row_parallel_child,
 )
@@ -20,7 +22,7 @@ class Mlp(LayerKind):
     label = "MLP"
 
     def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
-        return bool(plan)
+        return bool(plan) and not hasattr(module, "is_causal") and "Attention" not in type(module).__name__
 
     def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
         out = row_parallel_child(name, module, plan)
@@ -30,6 +32,8 @@ class Mlp(LayerKind):
             is_planned = parameter.split(".")[0] in plan
             if not is_planned and value.shape == (width,) and width != down.out_features:
                 refuse_to_cut(name, module, f"{parameter} spans its whole width")
+        if mixes_features(module) or internals.keeps_state(module):
+            refuse_to_cut(name, module, "it works on its whole width at once")
         shardings = []
         for child in sorted(plan.keys() - {out}):
             halves = 2 if child == "gate_up_proj" else 1

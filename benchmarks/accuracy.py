@@ -1,4 +1,4 @@
-"""How far an FP8 cache moves the next token's distribution: python -m benchmarks.fp8_cache"""
+"""How far bfloat16 and FP8 move the next token's distribution: python -m benchmarks.accuracy"""
 
 import subprocess
 import sys
@@ -14,7 +14,11 @@ from tests.support.engines import forced_logits
 from tests.support.ranks import ROOT
 
 TOKENS = 192
-WAYS = [("float32", "fp8"), ("bfloat16", "auto"), ("bfloat16", "fp8")]
+WAYS = {
+    "bfloat16": {"dtype": "bfloat16"},
+    "FP8 cache": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
+    "FP8 weights": {"dtype": "bfloat16", "quantization": "fp8"},
+}
 
 
 def stock_answer(name, messages, media):
@@ -30,12 +34,12 @@ def rows_for(name, messages):
     with tpinfer.Engine(name) as engine:
         shown = engine.generate(messages, max_tokens=1)
     tokens, exact = stock_answer(name, messages, shown.media)
-    for dtype, kv_cache_dtype in WAYS:
-        with tpinfer.Engine(name, dtype=dtype, kv_cache_dtype=kv_cache_dtype) as engine:
+    for way, options in WAYS.items():
+        with tpinfer.Engine(name, **options) as engine:
             own = forced_logits(engine, messages, tokens).log_softmax(-1)
         divergence = (exact.exp() * (exact - own)).sum(-1).mean()
         same = (own.argmax(-1) == exact.argmax(-1)).float().mean()
-        yield [name.partition("/")[2], shown.prompt_tokens, dtype, kv_cache_dtype, f"{divergence:.4f}", f"{same:.1%}"]
+        yield [name.partition("/")[2], shown.prompt_tokens, way, f"{divergence:.4f}", f"{same:.1%}"]
 
 
 with tempfile.TemporaryDirectory() as folder:
@@ -43,4 +47,4 @@ with tempfile.TemporaryDirectory() as folder:
     subprocess.run([sys.executable, ROOT / "examples/draw_clip.py", clip], check=True)
     licence = f"{(ROOT / 'LICENSE').read_text()}\nExplain this licence to a newcomer, clause by clause."
     rows = [*rows_for(GRANITE, oracle.ask(licence)), *rows_for(SMOLVLM, oracle.ask("Describe this at length.", clip))]
-table(["model", "prompt tokens", "dtype", "cache", "KL from stock's float32", "same likeliest token"], rows)
+table(["model", "prompt tokens", "with", "KL from stock's float32", "same likeliest token"], rows)

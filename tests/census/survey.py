@@ -1,0 +1,168 @@
+"""Each of Transformers' decoder-only vision-language types, made small, on two ranks against stock."""
+
+import json
+import traceback
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import torch
+import transformers as tf
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+import tpinfer
+from tests.census.shrink import shrink
+from tests.support import clips, oracle, standins
+from tests.support.all_standins import STANDINS, WITH_PICTURES, WITH_VIDEO
+from tests.support.engines import GREEDY, family_of, forced_logits, prompt_of
+from tests.support.ranks import Job
+from tpinfer.model import internals
+from tpinfer.options import EngineOptions, RequestOptions
+from tpinfer.planner.case import Case
+from tpinfer.planner.target import Target
+
+QUESTION, ANSWER = "What is seen, and in which order?", [5, 90, 33, 7, 61]
+#: A prime that is less than the prompt and than a shrunk window's two lengths.
+CHUNK = 17
+#: Relative, in float32. A wrong slice gives tens of percent.
+TOLERANCE = 1e-3
+#: What the general rules of `shrink` miss, in a type's text model, and defaults that stock cannot run either.
+HALF_ROTATED = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+CHANGES = {
+    "mllama": {"cross_attention_layers": [1]},
+    "glm46v": HALF_ROTATED,
+    "glmga": HALF_ROTATED,
+    "qwen3_omni_moe_thinker": {"head_dim": 128},
+    "step3p7": {"sliding_window": 12},
+    "mistral_large4": {"kv_source_layers": None},
+    "kosmos-2.5": {"embed_dim": 64, "attention_heads": 4, "layers": 2},
+    "inkling_mm_model": {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "sliding_window_size": 12},
+}
+
+
+class Row(NamedTuple):
+    name: str
+    verdict: str
+    detail: str
+    pictures: bool = False
+    video: bool = False
+
+
+def default_configs(only):
+    """Of the decoder-only types that Transformers can build with no arguments."""
+    configs = {}
+    for name in only or MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        with suppress(Exception):
+            config = tf.AutoConfig.for_model(name)
+            if not config.is_encoder_decoder:
+                internals.build_empty(tf.AutoModelForImageTextToText, config, torch.float32, trust_remote_code=False)
+                configs[name] = config
+    return configs
+
+
+def stock_logits(folder, prompt_ids):
+    """From one pass over the whole text, with no cache."""
+    model = tf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+    model = model.language_model if model.config.model_type == "blip-2" else model
+    with torch.inference_mode():
+        return model(input_ids=torch.tensor([prompt_ids + ANSWER[:-1]])).logits[0, -len(ANSWER) :]
+
+
+def unsplit_kinds(blueprint):
+    split = {block.kind.rpartition("_")[2] for block in blueprint.blocks}
+    return ["attention"] * ("attention" not in split) + ["MLPs"] * (not {"mlp", "experts"} & split)
+
+
+def write_outcomes(jobs, path):
+    """On each rank. A line is written as each type ends, so that a crash shows whose it was."""
+    for name, folder, conversations in jobs:
+        try:
+            with tpinfer.Engine(folder, dtype="float32", max_num_batched_tokens=CHUNK, timeout=60) as engine:
+                blueprint = engine.runner.blueprint
+                outcome = {
+                    "prompt_ids": prompt_of(engine.runner.family, QUESTION).ids.tolist(),
+                    "logits": forced_logits(engine, QUESTION, ANSWER).tolist(),
+                    "media": [engine.generate(messages, **GREEDY).to_dict() for messages in conversations],
+                    "obstacle": blueprint.paging_obstacle,
+                    "whole": unsplit_kinds(blueprint),
+                }
+        except tpinfer.TpinferError as error:
+            outcome = {"crashed": str(error)}
+        if torch.distributed.get_rank() == 0:
+            with open(path, "a") as file:
+                print(json.dumps({"name": name, **outcome}), file=file)
+
+
+def on_two_ranks(jobs, path):
+    outcomes = {}
+    while left := [job for job in jobs if job[0] not in outcomes]:
+        path.write_text("")
+        ended = Job(2, write_outcomes, left, path).wait(1800)
+        outcomes |= {own["name"]: own for own in map(json.loads, path.read_text().splitlines())}
+        if unfinished := [name for name, *_ in left if name not in outcomes]:
+            outcomes[unfinished[0]] = {"crashed": ended.err[-400:]}
+    return outcomes
+
+
+def write_small(name, config, folder):
+    """A type that has a stand-in with a processor is that stand-in."""
+    if name in WITH_PICTURES:
+        return standins.write(folder / name, *STANDINS[name.replace("-", "")]())
+    small = shrink(config, CHANGES.get(name, {}))
+    return standins.write(folder / name, small, standins.tokenizer(chat_template=standins.PLAIN_TEMPLATE))
+
+
+def refusal(config, folder):
+    """From the default config alone, as `plan` would give it."""
+    config.save_pretrained(folder)
+    try:
+        family = family_of(folder)
+        family.check_runnable(EngineOptions())
+        Case(family, Target(True, (2**40,) * 2), EngineOptions(), RequestOptions(), prompt=8).plan()
+    except tpinfer.InputError as error:
+        return str(error)
+    return None
+
+
+def judge(name, folder, conversations, outcome):
+    if "logits" not in outcome:
+        return Row(name, "crashes", outcome["crashed"])
+    error = float(
+        (torch.tensor(outcome["logits"]) - (expected := stock_logits(folder, outcome["prompt_ids"]))).norm()
+        / expected.norm()
+    )
+    if not error < TOLERANCE:
+        return Row(name, "differs", f"by {error:.1e}")
+    for messages, result in zip(conversations, outcome["media"], strict=True):
+        oracle.assert_same(result, oracle.answer(folder, messages, result))
+    notes = [f"Own cache: {outcome['obstacle']}."] if outcome["obstacle"] else []
+    notes += [f"Held whole: {', '.join(outcome['whole'])}."] if outcome["whole"] else []
+    return Row(name, "agrees", " ".join(notes), name in WITH_PICTURES, name in WITH_VIDEO)
+
+
+def take(folder, only=()):
+    clip = clips.write_video(folder / "clip.mp4", (clips.noise(160, 96, seed) for seed in range(50)))
+    clips.noise(200, 130).save(picture := folder / "picture.png")
+    rows, jobs = [], []
+    for name, config in default_configs(only).items():
+        with _noting_failure(name, rows):
+            if why := refusal(config, folder / f"{name} default"):
+                assert name in why, why
+                rows.append(Row(name, "refused", why.partition(": ")[2].capitalize()))
+                continue
+            media = [picture] * (name in WITH_PICTURES) + [clip] * (name in WITH_VIDEO)
+            jobs.append((name, write_small(name, config, folder), [oracle.ask(QUESTION, own) for own in media]))
+    outcomes = on_two_ranks(jobs, folder / "outcomes.jsonl")
+    for name, *job in jobs:
+        with _noting_failure(name, rows):
+            rows.append(judge(name, *job, outcomes[name]))
+    return sorted(rows)
+
+
+@contextmanager
+def _noting_failure(name, rows):
+    """So that one run shows every type's."""
+    try:
+        yield
+    except Exception as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        rows.append(Row(name, "fails", f"{type(error).__name__}: {error!s:.300} ({where.filename}:{where.lineno})"))

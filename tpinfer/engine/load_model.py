@@ -1,0 +1,61 @@
+"""A sharded Transformers model, in the place of `from_pretrained`'s."""
+
+from typing import Any, NoReturn
+
+from tpinfer import log
+from tpinfer.engine.loading import choose_kernels, load_weights
+from tpinfer.engine.setup import set_up
+from tpinfer.errors import InputError, TpinferError, first_line
+from tpinfer.model.prepare import prepare_model
+from tpinfer.options import EngineOptions, ParallelOptions, PretrainedOptions, refuse_unknown
+
+
+def load_model(
+    model: Any = None,
+    *,
+    torch_dtype: Any = None,
+    attn_implementation: Any = None,
+    device_map: Any = None,
+    low_cpu_mem_usage: bool | None = None,
+    **options: Any,
+) -> Any:
+    """An ordinary Transformers model that holds this rank's share. Every rank calls it, and then `generate`, alike.
+
+    `model` is a hub id or a folder. `options` are the model and memory flags, such as `dtype`, `tp_plan` and `lora`,
+    and `cache_dir`, `token`, `local_files_only` and `subfolder`. It always loads in little memory.
+    """
+    refuse_unknown(options, PretrainedOptions, EngineOptions)
+    if torch_dtype is not None and options.setdefault("dtype", torch_dtype) != torch_dtype:
+        raise InputError("Give dtype or torch_dtype, not both.")
+    engine_options = EngineOptions.pick(options)
+    if engine_options.kv_cache_dtype != "auto":
+        raise InputError("kv_cache_dtype is for Engine. A model from load_model uses Transformers' own cache.")
+    setup = set_up(PretrainedOptions.pick({**options, "model": model}), engine_options, ParallelOptions())
+    world, blueprint = setup.world, setup.blueprint
+    if device_map is not None:
+        log.note("device_map is passed over: each rank puts its share on its own device.")
+    world.together(lambda: _use_attention(blueprint.skeleton, attn_implementation))  # refused before the download
+    setup.require_weights_fit()
+    share = load_weights(setup)
+    _use_attention(share, attn_implementation)
+    prepare_model(
+        share, blueprint.shares(setup.part), world.communicator, choose_kernels(setup), None, is_for_engine=False
+    )
+    if world.size > 1 or blueprint.is_packed or blueprint.unloaded:
+        share.save_pretrained = _refuse_to_save
+    return share
+
+
+def _use_attention(model: Any, implementation: Any) -> None:
+    try:
+        if implementation is not None:
+            model.set_attn_implementation(implementation)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"attn_implementation={implementation!r} cannot be used: {first_line(error)}") from None
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
+    raise TpinferError(
+        "This model holds a part of the checkpoint, or holds it packed, and what it saved could not be loaded. "
+        "To save a model, load it with from_pretrained."
+    )
