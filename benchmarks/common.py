@@ -39,9 +39,8 @@ def tpinfer(ranks, *words):
 def measure(command, env=None, watch_memory=False, codes=(0,)):
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         started, peaks = time.time(), {}
-        process = psutil.Popen(
-            command, stdout=out, stderr=err, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (env or {})
-        )
+        usual = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+        process = psutil.Popen(command, stdout=out, stderr=err, env=os.environ | usual | (env or {}))
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):
                 under_torchrun = "torch.distributed.run" in command

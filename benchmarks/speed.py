@@ -1,10 +1,12 @@
-"""tpinfer, stock Transformers and vLLM in turn, each as a fresh command, on the same work.
+"""tpinfer, stock Transformers, vLLM and llama.cpp in turn, each as a fresh command, on the same work.
 
-python -m benchmarks.speed [--rounds 3] [--vllm PYTHON] [--works granite,video,batch] [--chart F.png]
+python -m benchmarks.speed [--rounds 3] [--works granite,video,batch] [--chart F.png]
+                           [--vllm PYTHON] [--llama-bench PROGRAM --gguf GRANITE_IN_BF16]
 """
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from collections import defaultdict
@@ -22,6 +24,7 @@ from tests.support.engines import family_of, prompt_of
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RANKS = (1, 2) if DEVICE == "cpu" or torch.cuda.device_count() > 1 else (1,)
 PEERS = str(Path(__file__).with_name("peers.py"))
+PROMPT_TOKENS = 512
 STORY = (
     "The harbour woke slowly. Gulls argued over the nets, a baker counted trays, and the first ferry coughed twice "
     "before it moved. In the office above the fish market an engineer compared tide tables with last year's repairs, "
@@ -45,7 +48,7 @@ def make_work(name, folder):
         return {"model": SMOLVLM, "video": str(clip), "prompts": ["Describe this video."], "tokens": 64}
     family = family_of(GRANITE)
     if name == "granite":
-        return {"model": GRANITE, "prompts": [text_of(family, 512)], "tokens": 64}
+        return {"model": GRANITE, "prompts": [text_of(family, PROMPT_TOKENS)], "tokens": 64}
     return {
         "model": GRANITE,
         "prompts": [text_of(family, 128, f"{chr(65 + row)}: {STORY[row * 13 :]}") for row in range(16)],
@@ -87,6 +90,14 @@ def run_peer(work, python, env=None, **settings):
     return figures(work, run, run.result["first_token_at"] - run.started)
 
 
+def run_llama_cpp(work, program, gguf):
+    """Its own benchmark, which warms up first and has no start or whole command to time."""
+    common = [program, "-m", gguf, "-t", str(psutil.cpu_count(logical=False)), "-r", "1", "-o", "jsonl"]
+    prefill = measure([*common, "-p", str(PROMPT_TOKENS), "-n", "0"]).result
+    decode = measure([*common, "-p", "0", "-n", str(work["tokens"]), "-d", str(PROMPT_TOKENS)]).result
+    return {"decode": decode["avg_ts"], "first": prefill["avg_ns"] / 1e9, "start": math.nan, "whole": math.nan}
+
+
 def figures(work, run, start):
     seconds = run.result["seconds"]
     speeds = {"decode": (work["tokens"] - 1) / seconds["decode"], "first": seconds["first_token"]}
@@ -100,7 +111,8 @@ def vllm_environment(ranks):
     return cpu | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 
 
-def contenders(name, work, folder, vllm):
+def contenders(name, work, folder, options):
+    vllm = options.vllm
     runs = {
         f"tpinfer, {ranks} rank{'s' * (ranks > 1)}": lambda ranks=ranks: run_tpinfer(work, ranks, folder)
         for ranks in RANKS
@@ -119,6 +131,8 @@ def contenders(name, work, folder, vllm):
         runs[f"vLLM, {ranks} rank{'s' * (ranks > 1)}"] = lambda ranks=ranks: run_peer(
             work, vllm, vllm_environment(ranks), peer="vllm", ranks=ranks
         )
+    if name == "granite" and options.llama_bench:
+        runs["llama.cpp"] = lambda: run_llama_cpp(work, options.llama_bench, options.gguf)
     return runs
 
 
@@ -126,6 +140,10 @@ COLUMNS = {
     "decode": "decode, tokens/s", "throughput": "tokens/s", "first": "first token, s",
     "start": "start to first token, s", "whole": "whole command, s",
 }  # fmt: skip
+
+
+def shown(figure, form):
+    return "" if math.isnan(figure) else format(figure, form)
 
 
 def report(name, work, medians, bandwidth, rate):
@@ -136,13 +154,14 @@ def report(name, work, medians, bandwidth, rate):
     )
     table(
         ["", *(COLUMNS[key] for key in keys)],
-        [[who, *(f"{own[key]:.1f}" for key in keys)] for who, own in medians.items()],
+        [[who, *(shown(own[key], ".1f") for key in keys)] for who, own in medians.items()],
     )
     rows = []
     for who, own in ((who, own) for who, own in medians.items() if who.startswith("tpinfer")):
-        stock = [other for label, other in medians.items() if label.split(",")[0] == "stock"]
+        stock = [other for label, other in medians.items() if label.startswith("stock")]
         vllm = medians.get(who.replace("tpinfer", "vLLM").replace("first run", "1 rank"))
-        for label, peers in (("stock's best", stock), ("vLLM", [vllm] * bool(vllm))):
+        for label, candidates in (("stock's best", stock), ("vLLM", [vllm]), ("llama.cpp", [medians.get("llama.cpp")])):
+            peers = list(filter(None, candidates))
             if peers:
                 gains = [
                     min(
@@ -151,7 +170,7 @@ def report(name, work, medians, bandwidth, rate):
                     )
                     for key in keys
                 ]
-                rows.append([f"{who}, over {label}", *(f"{gain:.2f}×" for gain in gains)])
+                rows.append([f"{who}, over {label}", *(shown(gain, ".2f") for gain in gains)])
         if "decode" in own:
             size, operations = work_for_one_token(
                 family_of(work["model"], dtype="bfloat16").blueprint.skeleton, own["prompt"]
@@ -190,13 +209,17 @@ def main():
     parser.add_argument("--vllm", help="the Python of an environment that has vLLM")
     parser.add_argument("--works", default="granite,video,batch")
     parser.add_argument("--chart", help="where to draw the granite figures")
+    parser.add_argument("--llama-bench", help="llama.cpp's program of that name, built for this machine")
+    parser.add_argument("--gguf", help="Granite in bfloat16, for it")
     options = parser.parse_args()
+    if bool(options.llama_bench) != bool(options.gguf):
+        parser.error("--llama-bench and --gguf go together")
     for name in options.works.split(","):
         with tempfile.TemporaryDirectory() as temporary:
             work, runs, limits = make_work(name, Path(temporary)), defaultdict(list), []
             for _ in range(options.rounds):
                 limits.append(ceilings(DEVICE))
-                for who, run in contenders(name, work, Path(temporary), options.vllm).items():
+                for who, run in contenders(name, work, Path(temporary), options).items():
                     runs[who].append(run())
                     print(
                         who, {key: round(value, 2) for key, value in runs[who][-1].items()}, file=sys.stderr, flush=True

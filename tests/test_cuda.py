@@ -26,14 +26,12 @@ CARDS = {
 def test_kernels_match_their_references(dtype):
     kernels, cause = select(torch.device("cuda"), dtype)
     assert cause is None
-    for form in (None, "fp8", "int4"):
+    for form in (None, "fp8", "int4", "int8 zeros", "int4 zeros reordered"):
         cases.check_experts(kernels, dtype, form, "cuda", token_counts=(1, 9, 600))
         cases.check_linear(kernels, dtype, form, "cuda", token_counts=(1, 270))
-    cases.check_decode_attention(kernels, dtype, "cuda")
-    cases.check_divided_fp8_attention(kernels, dtype, "cuda")
-    cases.check_norm_and_rope(kernels, dtype, "cuda")
+    cases.check_decode_step(kernels, dtype, "cuda")
     cases.check_prefill_attention(dtype, "cuda")
-    cases.check_delta_step(kernels, dtype, "cuda")
+    cases.check_delta_rule(kernels, dtype, "cuda")
 
 
 @pytest.mark.parametrize("ranks", RANKS)

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 verbose = False
 silent = False  # for ranks that the environment does not show to be ranks
+_lap_started = time.monotonic()
 _collected: ContextVar[dict[str, None] | None] = ContextVar("notes", default=None)
 
 
@@ -75,6 +76,13 @@ def collecting() -> Iterator[dict[str, None]]:
 def detail(text: str) -> None:
     if verbose:
         note(text)
+
+
+def lap(what: str) -> None:
+    """Under --verbose, the time since the last lap, or since tpinfer was imported."""
+    global _lap_started
+    started, _lap_started = _lap_started, time.monotonic()
+    detail(f"{what}: {_lap_started - started:.2f} s")
 
 
 def size_text(count: float) -> str:

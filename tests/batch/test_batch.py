@@ -45,7 +45,7 @@ def alone(folder, rows):
 def count_work():
     """Says on stderr what was encoded, and how large each decode step was."""
     encode, decode = QwenEncoder.encode, Runner.decode
-    QwenEncoder.encode = lambda *args: os.write(2, b"[encode]") and encode(*args)
+    QwenEncoder.encode = lambda *args: os.write(2, b"[encode]" * len(args[-1]["image_grid_thw"])) and encode(*args)
     Runner.decode = lambda self, batch, *rest: os.write(2, b"[%d]" % len(batch.tokens)) and decode(self, batch, *rest)
 
 

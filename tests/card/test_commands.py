@@ -60,7 +60,8 @@ def test_video_gives_stocks_answer_with_kernels_and_graphs(card, ranks, name, dt
     for rank, (result, replays, launched, contexts) in enumerate(outcomes):
         oracle.assert_same(result, oracle.answer(folder, messages, result), tolerance)
         assert replays == GREEDY["max_tokens"] - 2  # after prefill, and the step that is recorded
-        assert launched >= {"attend_part", "grouped_matmul"} and contexts == {rank}
+        assert launched >= {"attend_part", "store_heads", "rms_norm"} and contexts == {rank}
+        assert ({"grouped_matmul", "matvec", "route"} <= launched) == name.endswith("moe")
 
 
 @pytest.mark.parametrize(("card", "form"), [("3090", "fp8"), ("turing", "gptq8")])

@@ -1,9 +1,12 @@
 import json
 import os
 
+from tests.card.counting import operations_in_a_step
+from tests.engine.test_speculation import with_head
 from tests.simulator import environment
 from tests.support import oracle
-from tests.support.ranks import run, until
+from tests.support.engines import family_of
+from tests.support.ranks import on_ranks, run, until
 from tpinfer.engine.graphs import CudaRecorder
 from tpinfer.engine.inbox import Inbox
 
@@ -35,3 +38,25 @@ def test_a_size_that_one_rank_cannot_record_leaves_the_other_sizes_their_graphs(
     assert len(results) == 2
     for result in results:
         oracle.assert_same(result, oracle.answer(folder, oracle.ask(result["id"]), result))
+
+
+def test_a_layer_of_a_recorded_step_is_thirteen_operations_and_a_shared_expert_adds_no_sum(standin):
+    env = environment("3090", 2, runs_kernels=0)
+    shallow, deep, hybrid = (
+        on_ranks(2, operations_in_a_step, standin(name), env=env)[0]
+        for name in ("qwen3_vl_moe", "qwen3_vl_moe_deep", "qwen3_5_moe")
+    )
+    few, many, mixed = (
+        family_of(standin(name)).blueprint.layers for name in ("qwen3_vl_moe", "qwen3_vl_moe_deep", "qwen3_5_moe")
+    )
+    assert deep[0] - shallow[0] == 13 * (many - few)
+    assert hybrid[1] == 2 * mixed + 2  # with the embedding's and the head's
+
+
+def test_drafts_of_both_kinds_run_in_graphs_through_recurrent_layers(standin, tmp_path):
+    folder = with_head(standin("qwen3_5_moe"), tmp_path / "model")
+    words = ("--prompt", "Hi", "--model", folder, "--temperature", 0, "--json", "--verbose")
+    for method, form in [("ngram", ("--regex", "(ab){9}")), ("mtp", ("--max-tokens", 6))]:
+        outcome = run(2, *words, *form, "--speculate", method, env=environment("3090", 2))
+        oracle.assert_same(outcome.json, run(1, *words, *form).json)
+        assert "Recorded CUDA graphs for 4 sequences" in outcome.err and "without CUDA graphs" not in outcome.err

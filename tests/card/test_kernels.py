@@ -25,19 +25,17 @@ def compare(dtype, forms):
         cases.check_experts(kernels, dtype, form, "cuda", token_counts=(1, 9, 40))  # by pair, sorted, in large tiles
         if form:
             cases.check_linear(kernels, dtype, form, "cuda", token_counts=(1, 70))
-    cases.check_decode_attention(kernels, dtype, "cuda")
-    cases.check_divided_fp8_attention(kernels, dtype, "cuda")
-    cases.check_norm_and_rope(kernels, dtype, "cuda")
+    cases.check_decode_step(kernels, dtype, "cuda")
     cases.check_prefill_attention(dtype, "cuda")
-    cases.check_delta_step(kernels, dtype, "cuda")
+    cases.check_delta_rule(kernels, dtype, "cuda")
 
 
 @pytest.mark.parametrize(
     ("card", "dtype", "forms"),
     [
-        ("turing", torch.float16, [None, "int4 zeros reordered"]),
-        ("3090", torch.bfloat16, [None, "fp8"]),
-        ("h100", torch.float32, [None, "int8"]),
+        ("turing", torch.float16, [None, "int4 zeros reordered", "int4 zeros aligned"]),
+        ("3090", torch.bfloat16, [None, "fp8", "fp8 aligned"]),
+        ("h100", torch.float32, [None, "int8 zeros aligned"]),
     ],
 )
 def test_kernels_match_their_definitions(card, dtype, forms):
@@ -48,7 +46,12 @@ def launch_at_real_widths(dtypes):
     """Qwen3-VL-30B's on eight ranks, and Qwen3.5's heads. Triton itself refuses a kernel that does not fit."""
     from tests.simulator.triton_driver import launches
 
-    for dtype, form in [(dtypes[0], None), (dtypes[1], None), (dtypes[0], "fp8"), (dtypes[1], "int4 zeros")]:
+    for dtype, form in [
+        (dtypes[0], None),
+        (dtypes[1], None),
+        (dtypes[0], "fp8 aligned"),
+        (dtypes[1], "int4 zeros aligned"),
+    ]:
         kernels = chosen(dtype)
         gate_up, down, dense = (
             cases.weight(shape, form, dtype, "cuda") for shape in [(128, 192, 2048), (128, 2048, 96), (512, 2048)]
@@ -66,4 +69,7 @@ def launch_at_real_widths(dtypes):
 def test_kernels_compile_and_fit_in_shared_memory_at_real_widths(card):
     dtypes = (torch.float16 if card == "turing" else torch.bfloat16, torch.float16)
     [launched] = on_ranks(1, launch_at_real_widths, dtypes, env=environment(card, 1, runs_kernels=0))
-    assert launched == {"grouped_matmul", "rotate", "attend_part", "merge_parts"}
+    assert launched == {
+        *("grouped_matmul", "matvec", "rotate", "store_heads", "attend_part", "merge_parts"),
+        *("delta_step", "delta_chunks"),
+    }

@@ -48,7 +48,7 @@ def test_a_stale_buffer_in_a_replay_is_caught(standin):
 
 
 def enlarge_the_tiles():
-    from tpinfer.kernels.triton_kernels import attend_part
+    from tpinfer.kernels.on_gpu.attention import attend_part
 
     launch = attend_part.run
     attend_part.run = lambda *args, **settings: launch(*args, **settings | {"BS": 512, "BD": 64})

@@ -13,6 +13,7 @@ from tests.support.engines import GREEDY, answer_all
 from tests.support.ranks import on_ranks, run
 from tests.support.server import serving
 from tpinfer.distributed import machine
+from tpinfer.families import encoder
 from tpinfer.families.qwen import QwenEncoder
 
 
@@ -76,8 +77,9 @@ def test_an_engine_streams_survives_bad_requests_and_frees_its_weights(moe):
     on_ranks(2, lifecycle, moe)
 
 
-def watch_vision(folder, messages):
-    """In order: each piece whose pixels are made, each that is encoded, and each chunk that the model reads."""
+def watch_vision(folder, messages, patches_at_once=1):
+    """In order: each piece whose pixels are made, each batch that is encoded, and each chunk that the model reads."""
+    encoder.CPU_PATCHES = patches_at_once
     events, pixels, encode = [], QwenEncoder.pixels, QwenEncoder.encode
     QwenEncoder.pixels = lambda *args: (events.append("pixels") or piece for piece in pixels(*args))
     QwenEncoder.encode = lambda *args: events.append("encode") or encode(*args)
@@ -94,6 +96,13 @@ def test_pieces_are_dealt_among_the_ranks_and_made_just_in_time(moe, clip, pictu
         for count in (Counter(events[:stop]) for stop in range(len(events))):
             assert count["pixels"] <= count["encode"] + 2
             assert count["encode"] <= count["chunk"] / 3 + 2  # a pair takes more than a chunk, and a round is three
+
+
+def test_small_pieces_go_through_the_tower_together_and_no_more_than_one_batch_waits(moe, clip):
+    for events in on_ranks(2, watch_vision, moe, oracle.ask("What?", clip), 4 * 60):  # a pair has 60 patches
+        assert events.count("encode") in (3, 4)  # 25 pairs, in fours
+        for count in (Counter(events[:stop]) for stop in range(len(events))):
+            assert count["pixels"] <= 4 * (count["encode"] + 2)
 
 
 def test_it_stops_on_the_tokenizers_end_token_as_well_as_the_configs(copy_of):

@@ -3,7 +3,8 @@
 import torch
 
 from tpinfer.kernels import Kernels, Weight
-from tpinfer.kernels.attention import FP8_BYTES, Attending, Paging, as_cached, read_pages
+from tpinfer.kernels.attention import FP8_BYTES, Attending, HeadNorm, HeadSteps, Paging, as_cached, read_pages
+from tpinfer.kernels.reference import DeltaTokens
 from tpinfer.kernels.weights import Packing
 from tpinfer.model.cache import PAGE_SIZE
 
@@ -23,8 +24,9 @@ def weight(shape, form, dtype, device):
     if form is None:
         return Weight((torch.randn(shape) / max(1, shape[-1]) ** 0.5).to(device, dtype))
     (*lead, rows, columns), (format, *traits) = shape, form.split()
-    packing = Packing(format, row_block=2 if rows % 2 == 0 and format == "fp8" else 1, group=32, phase=24)
-    scales = (torch.rand(*lead, rows // packing.row_block, (columns + 24 + 31) // 32) + 0.5) / max(1, columns) ** 0.5
+    phase = 16 if "aligned" in traits else 24  # only then can a tile on the tensor cores have one scale
+    packing = Packing(format, row_block=2 if rows % 2 == 0 and format == "fp8" else 1, group=32, phase=phase)
+    scales = (torch.rand(*lead, rows // packing.row_block, (columns + phase + 31) // 32) + 0.5) / max(1, columns) ** 0.5
     if format == "fp8":  # every byte but the two NaNs
         data = torch.randint(0, 127, shape, dtype=torch.uint8) | torch.randint(0, 2, shape, dtype=torch.uint8) << 7
         scales /= 100
@@ -81,7 +83,7 @@ def scattered_pages(lengths, num_pages, page_size, device):
     tables = torch.randperm(num_pages, dtype=torch.int32).view(4, -1)
     rows, lengths = torch.tensor([2, 0, 3][: len(lengths)]), torch.tensor(lengths)
     slots = tables[rows, (lengths - 1) // page_size] * page_size + (lengths - 1) % page_size
-    return Paging(*(tensor.to(device) for tensor in (tables, rows, lengths, slots)), page_size)
+    return Paging(*(tensor.to(device) for tensor in (tables, rows, lengths, slots, rows, rows * 0)), page_size)
 
 
 def check_decode_attention(kernels, dtype, device="cpu"):
@@ -92,14 +94,42 @@ def check_decode_attention(kernels, dtype, device="cpu"):
         (3, 3, 40, [134, 11], Attending(0.4, window=33, softcap=2.0)),
     ]:
         paging, batch = scattered_pages(lengths, 4 * 13, PAGE_SIZE, device), len(lengths)
-        q, k, v = (
-            torch.randn(batch, 1, count, dim).to(device, dtype).transpose(1, 2) for count in (heads, kv_heads, kv_heads)
-        )
+        q = torch.randn(batch, 1, heads, dim).to(device, dtype).transpose(1, 2)
         cache = torch.randn(2, kv_heads, 4 * 13 * PAGE_SIZE, dim).to(device, dtype)
+        fast = kernels.decode_attention(q, *cache, paging, how)
+        close(fast, REFERENCE.decode_attention(q.float(), *cache.float(), paging, how), dtype)
+
+
+def check_store_heads(kernels, dtype, device="cpu"):
+    torch.manual_seed(0)
+    norms = [HeadNorm(torch.randn(44).to(device), eps) for eps in (0.1, 0.5)]
+    whole, part = (torch.randn(2, 3, 1, rotated).to(device, dtype) for rotated in (44, 22))
+    for steps in (HeadSteps(), HeadSteps(*norms, *whole), HeadSteps(None, norms[0], *part)):
+        heads = torch.randn(3, 1, 7, 44).to(device, dtype).transpose(1, 2).split((3, 2, 2), dim=1)  # of one product
+        cache, slots = torch.randn(2, 2, 9, 44).to(device, dtype), torch.tensor([8, 0, 3]).to(device)
         reference_cache = cache.to(torch.float32, copy=True)
-        fast = kernels.decode_attention(q, k, v, *cache, paging, how)
-        close(fast, REFERENCE.decode_attention(q.float(), k.float(), v.float(), *reference_cache, paging, how), dtype)
-        assert torch.equal(cache.float(), reference_cache)
+        fast = kernels.store_heads(*heads, steps, *cache, slots)
+        close(fast, REFERENCE.store_heads(*(own.float() for own in heads), steps, *reference_cache, slots), dtype)
+        close(cache, reference_cache, dtype)
+
+
+def check_rows(kernels, dtype, device="cpu"):
+    torch.manual_seed(0)
+    (residual, update), gain = torch.randn(2, 3, 1, 53).to(device, dtype), torch.randn(53).to(device, dtype)
+    expected = REFERENCE.add_rms_norm(gain.float(), 1e-2, 1.0)(residual.float(), update.float(), 0.3)
+    for fast, reference in zip(kernels.add_rms_norm(gain, 1e-2, 1.0)(residual, update, 0.3), expected):
+        close(fast, reference, dtype)
+    wide = (torch.randn(2, 1, 2 * 1031) * 4).to(device, dtype)
+    close(kernels.silu_and_multiply(wide), REFERENCE.silu_and_multiply(wide.float()), dtype)
+    close(kernels.gelu(wide), REFERENCE.gelu(wide.float()), dtype)
+    logits = (torch.rand(4, 37).argsort() / 8).to(device, dtype)  # no two alike
+    for sums_to_one in (True, False):
+        (weights, ids), expected = (
+            own.route(x, 5, sums_to_one) for own, x in ((kernels, logits), (REFERENCE, logits.float()))
+        )
+        close(weights, expected[0], dtype)
+        assert torch.equal(ids, expected[1])
+    assert all(0 <= expert < 37 for expert in kernels.route(logits * torch.nan, 5, True)[1].flatten().tolist())
 
 
 def check_divided_fp8_attention(kernels, dtype, device="cpu"):
@@ -108,10 +138,9 @@ def check_divided_fp8_attention(kernels, dtype, device="cpu"):
     paging, how = scattered_pages([90, 1, 7], 4 * 13, PAGE_SIZE, device), Attending(0.2)
     paging.lengths[1] = 0
     q = torch.randn(3, 4, 1, 36).to(device, dtype)
-    k, v = as_cached(torch.randn(2, 3, 2, 1, 36).to(device, dtype), FP8_BYTES)
     cache = as_cached(torch.randn(2, 2, 4 * 13 * PAGE_SIZE, 36).to(device, dtype), FP8_BYTES)
     log_sum_exp = torch.empty(3, 4, device=device)
-    fast = kernels.decode_attention(q, k, v, *cache, paging, how, log_sum_exp)
+    fast = kernels.decode_attention(q, *cache, paging, how, log_sum_exp)
     assert not fast[1].any() and (log_sum_exp[1] < -1e29).all()
     for index in (0, 2):
         pages, length = paging.page_tables[paging.rows[index]], int(paging.lengths[index])
@@ -137,7 +166,11 @@ def check_chunk_attention(kernels, dtype):
         exact = q.float(), k.float(), v.float().contiguous()
         for how in (Attending(0.2), Attending(3.0), Attending(0.2, window=11)):
             close(kernels.attend(q, k, v, how), REFERENCE.attend(*exact, how), dtype)
-        close(kernels.attend_to_all(q, k, v, 0.3), REFERENCE.attend_to_all(*exact, 0.3), dtype)
+        close(
+            kernels.attend_to_all(q[None], k[None], v[None], 0.3),
+            REFERENCE.attend_to_all(*(x[None] for x in exact), 0.3),
+            dtype,
+        )
         k[0, 0, 0] = torch.nan
         assert kernels.attend(q, k, v, Attending(0.2))[:, 0].isnan().all()
 
@@ -155,24 +188,35 @@ def check_norm_and_rope(kernels, dtype, device="cpu"):
             close(fast, expected, dtype)
 
 
-def check_delta_step(kernels, dtype, device="cpu"):
+def check_delta_rule(kernels, dtype, device="cpu"):
     """Against Transformers' own rule, so that it holds the reference too."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
+    def stock(tokens, first, stop, state):
+        operands = (x[None, first:stop].float() for x in tokens)
+        settings = {"initial_state": state[None].clone(), "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        return (own[0] for own in torch_recurrent_gated_delta_rule(*operands, **settings))
+
     torch.manual_seed(0)
-    for key_heads, heads, key_dim, dim in [(1, 1, 16, 16), (2, 6, 13, 21)]:
-        q, k = torch.randn(2, 3, key_heads, key_dim).to(dtype)
-        operands = (q, k, torch.randn(3, heads, dim).to(dtype), -torch.rand(3, heads), torch.rand(3, heads).to(dtype))
-        states, rows = torch.randn(5, heads, key_dim, dim), torch.tensor([4, 0, 2])
-        own = states.to(device, copy=True)
-        fast = kernels.delta_step(*(x.to(device) for x in operands), own, rows.to(device))
-        expected, states[rows] = torch_recurrent_gated_delta_rule(
-            *(x[:, None].float() for x in operands),
-            initial_state=states[rows],
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
+    for key_heads, heads, key_dim, dim in [(1, 1, 16, 16), (2, 4, 13, 21)]:
+        q, k = (torch.randn(2, 70, key_heads, key_dim) + 1).to(dtype)  # keys that overlap, so that chunks are hard
+        tokens = (
+            q,
+            k,
+            torch.randn(70, heads, dim).to(dtype),
+            -torch.rand(70, heads) / 4,
+            torch.rand(70, heads).to(dtype),
         )
-        close(fast.cpu(), expected[:, 0], dtype)
+        states = torch.randn(7, heads, key_dim, dim)
+        own = states.to(device, copy=True)
+        expected, states[6] = stock(tokens, 0, 70, states[6])
+        close(kernels.delta_rule(DeltaTokens(*(x.to(device) for x in tokens)), own[6]).cpu(), expected, dtype)
+        rows, depths = [4, 0, 5, 1, 2], [0, 0, 1, 2, 0]  # the second sequence has two drafts
+        step = DeltaTokens(*(x[:5].to(device) for x in tokens))
+        fast = kernels.delta_step(step, own, *torch.tensor([rows, depths]).to(device)).cpu()
+        for index, (row, depth) in enumerate(zip(rows, depths)):
+            expected, states[row] = stock(tokens, index, index + 1, states[rows[index - bool(depth)]])
+            close(fast[index], expected[0], dtype)
         close(own.cpu(), states, torch.float32)
 
 
@@ -195,11 +239,27 @@ def check_prefill_attention(dtype, device="cpu"):
             close(attend(q, k, v, how), (scores.softmax(-1) @ v.float().repeat_interleave(3, 0)).transpose(0, 1), dtype)
 
 
+def check_decode_step(kernels, dtype, device="cpu"):
+    """All that a decode step has beside its products."""
+    for check in (
+        check_decode_attention,
+        check_divided_fp8_attention,
+        check_store_heads,
+        check_norm_and_rope,
+        check_rows,
+    ):
+        check(kernels, dtype, device)
+
+
 def launch_attention(kernels, dtype, dim, how, device):
-    """One token's rotation and attention, for tests that only compile them."""
-    q, keys = torch.zeros(1, 4, 1, dim, dtype=dtype).to(device), torch.zeros(1, 8000, dim, dtype=dtype).to(device)
+    """One token's rotation and attention of both kinds, for tests that only compile them."""
+    q, keys = torch.zeros(1, 4, 1, dim, dtype=dtype).to(device), torch.zeros(1, 20_000, dim, dtype=dtype).to(device)
     kernels.rope(q, q[:, :1], q[:, 0], q[:, 0])
     paging = scattered_pages([5], 500, PAGE_SIZE, device)
-    for cached in (dtype, FP8_BYTES):
-        k, keys = as_cached(q[:, :1], cached), as_cached(keys, cached)
-        kernels.decode_attention(q, k, k, keys, keys, paging, how)
+    kernels.store_heads(q, q[:, :1], q[:, :1], HeadSteps(None, None, q[:, 0], q[:, 0]), keys, keys, paging.slots)
+    for cached in (keys, as_cached(keys, FP8_BYTES)):
+        kernels.decode_attention(q, cached, cached, paging, how)
+    if dim == 128:
+        tokens, states = DeltaTokens(*[q[:, :, 0]] * 3, *[q[:, :, 0, 0]] * 2), torch.zeros(3, 4, dim, dim).to(device)
+        kernels.delta_rule(tokens, states[0])
+        kernels.delta_step(tokens, states, paging.rows, paging.depths)

@@ -73,6 +73,7 @@ def test_with_no_limit_an_answer_may_fill_the_context(standin):
 
 def signal_in_mid_video():
     encode, count = QwenEncoder.encode, iter(range(99))
+    QwenEncoder.joins_pieces = False
 
     def encoding(*args):
         if os.environ["RANK"] == "1" and next(count) == 1:

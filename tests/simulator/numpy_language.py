@@ -81,8 +81,13 @@ LANGUAGE = SimpleNamespace(
     store=store,
     dot=dot,
     trans=np.transpose,
-    **{name: getattr(np, name) for name in ("sum", "cumsum", "max", "maximum", "minimum", "exp", "log")},
-    **{name: getattr(np, name) for name in ("int32", "int64", "uint16", "float16", "float32")},
+    static_range=range,
+    rsqrt=lambda x: 1 / np.sqrt(x),
+    **{
+        name: getattr(np, name)
+        for name in ("sum", "cumsum", "reshape", "max", "min", "maximum", "minimum", "exp", "log")
+    },
+    **{name: getattr(np, name) for name in ("int8", "int32", "int64", "float32")},
 )
 
 

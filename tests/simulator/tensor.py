@@ -118,10 +118,10 @@ def call(func, args, kwargs, index):
     if stream.capture is None:
         result = work()
         return _wrap(stream.spoil(result) if name in UNWRITTEN else result, index)
-    return _capture(work, given, index)
+    return _capture(work, given, index, writes=name not in UNWRITTEN)
 
 
-def _capture(work, given, index):
+def _capture(work, given, index, writes):
     """Nothing runs in a capture. The result gets its buffers, and a replay fills them."""
     args, kwargs = tree_map_only(torch.Tensor, lambda values: values.to("meta"), (work.args, work.keywords))
     shapes = work.func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
@@ -138,7 +138,8 @@ def _capture(work, given, index):
         for buffer, values in zip(tree_leaves(buffers), tree_leaves(work())):
             buffer.copy_(values)
 
-    stream.launch(fill, given)
+    if writes:
+        stream.launch(fill, given)
     return result
 
 

@@ -17,7 +17,8 @@ Flat = dict[str, Any]
 RESULT_COLUMNS = ("text", "reasoning", "finish_reason", "error", "prompt_tokens", "completion_tokens", "media")
 RESERVED = {
     *("id", "sample", "tool_calls", *RESULT_COLUMNS, "token_ids", "logprobs", "top_logprobs", "token_texts", "samples"),
-    *("seconds", "ranks", "cached_tokens", "columns", "finished_at", "redone", "format_version", "made_from"),
+    *("seconds", "ranks", "cached_tokens", "accepted_drafts"),
+    *("columns", "finished_at", "redone", "format_version", "made_from"),
 }
 FORMULA = re.compile(r"[\t\r]|\s*[=+@\-＝＋＠－]")
 NUMERAL = re.compile(r"-\d+(\.\d+)?")

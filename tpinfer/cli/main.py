@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from types import ModuleType
 from typing import NoReturn, TextIO
@@ -13,8 +13,9 @@ from typing import NoReturn, TextIO
 from tpinfer import log
 from tpinfer.cli import signals
 from tpinfer.cli.arguments import COMMANDS, Arguments, GeneralOptions, read_command_line
+from tpinfer.cli.head_start import head_start
 from tpinfer.errors import Stopped, TpinferError, explained
-from tpinfer.options import VllmOptions
+from tpinfer.options import ModelOptions, VllmOptions
 from tpinfer.place import current_place
 
 
@@ -58,7 +59,11 @@ def report(error: TpinferError) -> int:
 
 def _dispatch(arguments: Arguments, out: TextIO) -> int:
     try:
-        return int(_import(arguments.command).main(arguments, out))
+        loads_a_model = COMMANDS[arguments.command].has_ranks
+        with head_start(ModelOptions.pick(arguments.values)) if loads_a_model else nullcontext():
+            command = _import(arguments.command)
+        log.lap("Imports")
+        return int(command.main(arguments, out))
     except BrokenPipeError:
         return 0
     except Exception as error:

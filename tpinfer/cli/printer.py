@@ -67,7 +67,8 @@ def speed_text(result: Result) -> str:
     cached = f", {result.cached_tokens:,} of them cached," if result.cached_tokens else ""
     prefill_rate = (result.prompt_tokens - result.cached_tokens) / seconds["first_token"]
     decode_rate = f" at {(count - 1) / seconds['decode']:.1f} tokens/s" if count > 1 else ""
+    guessed = f", {result.accepted_drafts:,} of them guessed" if result.accepted_drafts else ""
     return (
         f"Prompt {log.plural(result.prompt_tokens, 'token')}{cached} in {seconds['first_token']:.1f} s "
-        f"({prefill_rate:.0f} tokens/s). Answer {log.plural(count, 'token')}{decode_rate}."
+        f"({prefill_rate:.0f} tokens/s). Answer {log.plural(count, 'token')}{decode_rate}{guessed}."
     )

@@ -43,8 +43,9 @@ def main(arguments: Arguments, out: TextIO) -> int:
     setup.prepare_for_engine()
     request = world.on_first(make_request)
     world.together(lambda: require_visible(request))
+    log.lap("Making and planning the request")
     printer = Printer(out, GeneralOptions.pick(values).json)
-    with closing(Client(setup)) as client, signals.stopping_together(world):
+    with closing(Client(setup, request)) as client, signals.stopping_together(world):
         try:
             for delta in client.stream(request):
                 try:

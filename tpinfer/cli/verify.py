@@ -104,6 +104,8 @@ def _check_model(arguments: Arguments, stages: list[Stage], report: _Report) -> 
     disable_progress_bar()
     whole = set_up_job(arguments)
     layers = VerifyOptions.pick(values).layers or max(enough_layers(whole.family), whole.layout.pp)
+    if whole.model_options.speculate != "off":
+        log.note("verify checks the model itself, and so leaves --speculate off.")
     short = whole.first_layers(layers, whole.model_options)
     layers = short.blueprint.layers
     report.fields |= {"model": whole.family.name, "dtype": short.blueprint.dtype_name, "layers": layers}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpinfer.engine.sequence import RequestId
+from tpinfer.engine.sequence import RequestId, Sequence
 from tpinfer.engine.window_pages import Loan
 
 
@@ -55,12 +55,13 @@ class PrefillBatch:
     chunks: tuple[Chunk, ...]
 
     @property
-    def sampled_ids(self) -> list[RequestId]:
-        return [chunk.request_id for chunk in self.chunks if chunk.is_last]
+    def sampled_ids(self) -> dict[int, RequestId]:
+        """By row of the logits."""
+        return dict(enumerate(chunk.request_id for chunk in self.chunks if chunk.is_last))
 
 
 class DecodeToken(NamedTuple):
-    """The latest token of one sequence, which makes it `length` long."""
+    """A sequence's latest token, or a draft of one after it. With it, the sequence is `length` long."""
 
     request_id: RequestId
     token_id: int
@@ -68,6 +69,15 @@ class DecodeToken(NamedTuple):
     length: int
     pages: tuple[int, ...]
     row: int
+    #: Where the recurrent state after it goes.
+    state_row: int
+    #: 0, or its number among its sequence's drafts.
+    depth: int
+
+    @classmethod
+    def of(cls, sequence: Sequence, token_id: int, length: int, state_row: int, depth: int = 0) -> "DecodeToken":
+        position = sequence.answer_position(length - 1)
+        return cls(sequence.request_id, token_id, position, length, sequence.pages, sequence.row, state_row, depth)
 
 
 @dataclass(frozen=True)
@@ -76,8 +86,9 @@ class DecodeBatch:
     tokens: tuple[DecodeToken, ...]
 
     @property
-    def sampled_ids(self) -> list[RequestId]:
-        return [token.request_id for token in self.tokens]
+    def sampled_ids(self) -> dict[int, RequestId]:
+        """By row of the logits. A draft's row is sampled only once the draft is accepted."""
+        return {row: token.request_id for row, token in enumerate(self.tokens) if not token.depth}
 
 
 Batch = PrefillBatch | DecodeBatch

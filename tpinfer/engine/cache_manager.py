@@ -39,7 +39,9 @@ class CacheManager:
         checkpoint_rows: range,
         shares_prefixes: bool = True,
         windows: WindowPages | None = None,
+        draft_rows: range = range(0),
     ) -> None:
+        self.draft_rows, self.free_draft_rows = draft_rows, list(draft_rows)
         self.shares_prefixes, self.windows = shares_prefixes, windows
         self.page_size, self.checkpoint_rows = page_size, checkpoint_rows
         self.pool, self.checkpoints = PagePool(), StateCheckpoints(checkpoint_rows)
@@ -92,7 +94,7 @@ class CacheManager:
         num_pages = self.pool.num_pages
         self.pool.resize(0)
         self.pool.resize(num_pages)
-        self.checkpoints = StateCheckpoints(self.checkpoint_rows)
+        self.checkpoints, self.free_draft_rows = StateCheckpoints(self.checkpoint_rows), list(self.draft_rows)
         if self.windows:
             self.windows.forget_all()
 
@@ -142,13 +144,32 @@ class CacheManager:
             points.add(prefix.num_matched)
         sequence.checkpoint_at = sorted(point for point in points if point > prefix.num_tokens)
 
-    def extend(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        """Make sure of a slot for its latest token. False if no page is left."""
-        if len(sequence.pages) < self.pages_for(len(sequence)):
+    def extend(self, sequence: Sequence, running: list[Sequence], num_drafts: int = 0) -> bool:
+        """Make sure of a slot for its latest token, or for one more of its drafts. False if no page is left."""
+        if len(sequence.pages) < self.pages_for(len(sequence) + num_drafts):
             if not self._make_room(1, self._most_pages(running)):
                 return False
             sequence.pages += (self.pool.allocate(),)
         return True
+
+    def make_room_for_drafts(self, sequence: Sequence, running: list[Sequence]) -> list[int]:
+        """A row of recurrent state for each of its first drafts, as far as there are rows and slots."""
+        rows: list[int] = []
+        while (
+            len(rows) < len(sequence.drafts) and self.free_draft_rows and self.extend(sequence, running, len(rows) + 1)
+        ):
+            rows.append(self.free_draft_rows.pop())
+        return rows
+
+    def accept_draft(self, sequence: Sequence, state_row: int) -> None:
+        """Its latest token was computed as a draft."""
+        self.advance(sequence, len(sequence))
+        if self.checkpoints:
+            earlier = [own for own in self.state_copies if own.source in self.draft_rows and own.target == sequence.row]
+            self.state_copies = [
+                *(own for own in self.state_copies if own not in earlier),
+                StateCopy(state_row, sequence.row),
+            ]
 
     def schedule(self, sequence: Sequence, stop: int, running: list[Sequence]) -> None:
         """Note that its tokens up to `stop` are in the next batch."""

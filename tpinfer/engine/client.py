@@ -18,6 +18,7 @@ from tpinfer.engine.first_stage import FirstStage
 from tpinfer.engine.generation import StepOutput
 from tpinfer.engine.interrupts import Interrupts
 from tpinfer.engine.loading import choose_kernels, load_weights
+from tpinfer.engine.pixels import PixelFeed
 from tpinfer.engine.reports import Report
 from tpinfer.engine.requests import PREPARED_AHEAD, Request, RequestBuilder
 from tpinfer.engine.results import Delta, Detokenizer
@@ -46,15 +47,22 @@ class Call:
 class Client:
     """Loads the model. Every rank then makes the same calls, and only rank 0's requests are looked at."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, first: Request | None = None) -> None:
+        """If every rank has the `first` request, its first frames are decoded while the weights load."""
         self.setup, self.world = setup, setup.world
-        model, kernels = load_weights(setup), choose_kernels(setup)
+        early_pixels = first and _start_decoding(setup, first)
+        model = load_weights(setup)
+        log.lap("Loading the weights")
+        kernels = choose_kernels(setup)
         runner = (StockRunner if setup.blueprint.paging_obstacle else Runner)(setup, model, kernels)
         step_tokens = max_num_batched_tokens(setup.options, setup.target.cuda)
         if setup.target.cuda and setup.max_num_seqs > 1:  # its pool may fill the card, so what is free is measured
             runner.warm_up(min(step_tokens, context_limit(setup.family, setup.options)[0]))
             setup.limit_to_free_memory(runner.weight_bytes + runner.cache.bytes)
         self._role: Role | None = take_role(setup, runner, step_tokens)
+        if early_pixels:
+            self.first_stage.core.early_pixels = early_pixels
+        log.lap("Preparing the kernels")
         self.requests = RequestBuilder(setup)
         self.detokenizer = Detokenizer(setup.family.prompter, time.perf_counter() - setup.started)
         self.interrupts = Interrupts(self.world)
@@ -230,3 +238,12 @@ class Client:
         assert isinstance(role, FirstStage)
         role.core.fail_all(error)
         return Report(tuple(filter(self._is_wanted, role.core.take_outputs())))
+
+
+def _start_decoding(setup: Setup, request: Request) -> PixelFeed | None:
+    """On the ranks that will encode it. Only rank 0 has a download until the core has sent it on."""
+    encodes = setup.layout.dp == 1 and setup.position.stage == 0
+    is_at_hand = setup.world.size == 1 or not request.sources_to_send
+    if not (encodes and is_at_hand and request.prompt.visuals):
+        return None
+    return PixelFeed(setup.family.encoder, setup.stage_group, request.prompt, 0)

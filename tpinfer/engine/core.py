@@ -1,18 +1,21 @@
 """The engine's core. It outlives any request, and every rank of a replica's first stage steps it alike."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tpinfer.engine import drafting
 from tpinfer.engine.batches import Batch, PrefillBatch
 from tpinfer.engine.cache_manager import CacheManager
 from tpinfer.engine.generation import Completion, Generation, SampledToken, StepOutput
 from tpinfer.engine.inbox import Abort, Add, Command, Inbox, Reject, Relayed, Transferred
 from tpinfer.engine.pipeline import Pipeline
+from tpinfer.engine.pixels import PixelFeed
 from tpinfer.engine.requests import Request
 from tpinfer.engine.runner import Runner
 from tpinfer.engine.sampling.sampler import sample
@@ -45,6 +48,8 @@ class Core:
         #: By unfinished request, a place for each of its samples.
         self.completions: dict[RequestId, list[Completion | None]] = {}
         self.damaged_frames = DamagedFrames()
+        #: For the next request, if its frames are already being decoded.
+        self.early_pixels: PixelFeed | None = None
 
     def step(self) -> None:
         """Adds to the outbox. Raises `Stopped` on every rank if any has had a signal, and can then go on."""
@@ -108,6 +113,9 @@ class Core:
         for number in range(count):
             sample_id = request_id._replace(sample=number)
             self.generations[sample_id] = Generation(sample_id, request, self.runner)
+        if self.early_pixels:
+            self.generations[request_id].adopt(self.early_pixels)
+            self.early_pixels = None
 
     def _enqueue(self, request_id: RequestId) -> None:
         for sample_id in self._unfinished_samples(request_id):
@@ -151,12 +159,38 @@ class Core:
         if logits is None:
             batch, logits = self._finish_forward(batch)
         # A sequence can have ended while its batch was on the later stages.
-        rows = [row for row, sample_id in enumerate(batch.sampled_ids) if sample_id in self.generations]
-        sample_ids = [sample_id for sample_id in batch.sampled_ids if sample_id in self.generations]
-        sampled_tokens, stop_signal = self._sample(sample_ids, logits if len(rows) == len(logits) else logits[rows])
-        self._emit(sample_ids, sampled_tokens)
+        sample_ids = {row: own for row, own in batch.sampled_ids.items() if own in self.generations}
+        sampled_rows: dict[RequestId, list[int]] = defaultdict(list)
+        stop_signal = 0
+        while True:
+            own_logits = logits if len(sample_ids) == len(logits) else logits[list(sample_ids)]
+            sampled_tokens, signal = self._sample(list(sample_ids.values()), own_logits)
+            self._emit(list(sample_ids.values()), sampled_tokens)
+            stop_signal = stop_signal or signal
+            for row, sample_id in sample_ids.items():
+                sampled_rows[sample_id].append(row)
+            if not (sample_ids := self.scheduler.accept_drafts(batch, sample_ids)):
+                break
+            for sample_id in sample_ids.values():
+                self.generations[sample_id].accepted_drafts += 1
+        self.scheduler.release_drafts(batch)
+        self._draft(sampled_rows)
         if stop_signal:
             raise Stopped(stop_signal)
+
+    def _draft(self, sampled_rows: dict[RequestId, list[int]]) -> None:
+        """For the sequences that go on, given the rows of the logits from which they have just drawn."""
+        method = self.runner.blueprint.options.speculate
+        if method == "off":
+            return
+        generations = [self.generations[own] for own in sampled_rows if own in self.generations]
+        rows = {own.sequence: sampled_rows[own.sequence.request_id] for own in generations if own.sequence.is_decoding}
+        if method == "mtp":
+            drafts = drafting.from_head(rows, partial(self.runner.draft, use_graphs=self._may_use_graphs()))
+        else:
+            drafts = {sequence: drafting.from_ngrams(sequence) for sequence in rows}
+        for generation in generations:
+            generation.propose(drafts.get(generation.sequence, []))
 
     def _finish_forward(self, batch: Batch) -> tuple[Batch, Tensor]:
         """Waits for the batch to come round. Returns the part of it that ran, and its logits."""
@@ -303,7 +337,9 @@ def _sampled_token(row: list[float], num_top: int) -> SampledToken | None:
 def _new_scheduler(runner: Runner, max_num_batched_tokens: int, num_stages: int) -> Scheduler:
     spec = runner.cache.spec
     windows = WindowPages(spec.window, spec.page_size, spec.most_window_pages) if spec.window else None
-    cache = CacheManager(spec.page_size, spec.max_num_seqs, spec.checkpoint_rows, spec.is_paged, windows)
+    cache = CacheManager(
+        spec.page_size, spec.max_num_seqs, spec.checkpoint_rows, spec.is_paged, windows, spec.draft_rows
+    )
     return Scheduler(cache, max_num_batched_tokens, num_stages)
 
 

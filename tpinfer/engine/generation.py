@@ -1,7 +1,7 @@
 """One sample of a request inside the core, from its arrival to its last token."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tpinfer import log
 from tpinfer.engine.batches import Chunk
+from tpinfer.engine.pixels import PixelFeed
 from tpinfer.engine.requests import Request
 from tpinfer.engine.runner import Runner
 from tpinfer.engine.sampling.guide import Guide
@@ -37,6 +38,7 @@ class Completion:
     ranks: list[dict[str, int]]
     #: For each picture or video.
     damaged_frames: list[int]
+    accepted_drafts: int = 0
     forced_logits: list[Tensor] = field(default_factory=list)
 
 
@@ -74,11 +76,17 @@ class Generation:
         may_stop = request.sampling.stop or request.ends_after_call
         self.transcript = Transcript(self.prompter, request) if may_stop else None
         self.tokens: list[SampledToken] = []
+        self.accepted_drafts = 0
         self.forced_logits: list[Tensor] = []
         self.feed: VisionFeed | None = None
         self.considered_for_prefetch = False
         self.progress: log.Progress | None = None
         self.started_at = self.first_token_at = 0.0
+
+    def adopt(self, pixels: PixelFeed) -> None:
+        """A feed for the same prompt, which began before the weights were loaded. Its media note any damaged frames."""
+        self.request, runner = replace(self.request, prompt=pixels.prompt), self.runner
+        self.feed = VisionFeed(runner.family, runner.model, runner.group, pixels, 0)
 
     def prefetch(self) -> None:
         """Start to decode its first frames, while it waits."""
@@ -116,7 +124,8 @@ class Generation:
         if self.feed is None or self.feed.num_taken != num_taken:
             self._close_feed()
             runner = self.runner
-            self.feed = VisionFeed(runner.family, runner.model, runner.group, self.request.prompt, num_taken)
+            pixels = PixelFeed(runner.family.encoder, runner.group, self.request.prompt, num_taken)
+            self.feed = VisionFeed(runner.family, runner.model, runner.group, pixels, num_taken)
         return self.feed
 
     @cached_property
@@ -149,6 +158,10 @@ class Generation:
                 return "stop"
         return "length" if is_full else None
 
+    def propose(self, drafts: list[int]) -> None:
+        """The answer's last token is never computed, so it needs no draft."""
+        self.sequence.drafts = drafts[: (self.request.sampling.max_tokens or 0) - len(self.tokens) - 1]
+
     def completion(self, finish_reason: str, ranks: list[dict[str, int]], damaged_frames: list[int]) -> Completion:
         now = time.perf_counter()
         started_at, first_token_at = self.started_at or now, self.first_token_at or now
@@ -159,6 +172,7 @@ class Generation:
             seconds={"first_token": first_token_at - started_at, "decode": now - first_token_at},
             ranks=ranks,
             damaged_frames=damaged_frames,
+            accepted_drafts=self.accepted_drafts,
             forced_logits=self.forced_logits,
         )
 

@@ -30,7 +30,10 @@ def load_model(
     engine_options = EngineOptions.pick(options)
     if engine_options.kv_cache_dtype != "auto":
         raise InputError("kv_cache_dtype is for Engine. A model from load_model uses Transformers' own cache.")
-    setup = set_up(PretrainedOptions.pick({**options, "model": model}), engine_options, ParallelOptions())
+    model_options = PretrainedOptions.pick({**options, "model": model})
+    if model_options.speculate != "off":
+        raise InputError("speculate is for Engine. A model from load_model uses Transformers' own generate.")
+    setup = set_up(model_options, engine_options, ParallelOptions())
     world, blueprint = setup.world, setup.blueprint
     if device_map is not None:
         log.note("device_map is passed over: each rank puts its share on its own device.")

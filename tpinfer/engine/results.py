@@ -48,6 +48,8 @@ class Result:
     tool_calls: list[dict[str, Any]] | None = None
     #: Every sample, if `n` was given. The fields above are then the first one's.
     samples: list[Answer] | None = None
+    #: Of the answer's tokens, those that --speculate guessed, and so took no step of their own.
+    accepted_drafts: int = 0
 
     @property
     def answers(self) -> list[Answer]:
@@ -120,6 +122,7 @@ class Detokenizer:
             ranks=first.ranks,
             cached_tokens=first.cached_tokens,
             samples=answers if request.sampling.n else None,
+            accepted_drafts=first.accepted_drafts,
         )
 
     def _answer(self, request: Request, completion: Completion, transcript: Transcript) -> Answer:

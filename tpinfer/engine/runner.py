@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from tpinfer.distributed import machine
-from tpinfer.engine.batches import CacheUpdate, Chunk, DecodeBatch, PrefillBatch
+from tpinfer.engine.batches import CacheUpdate, Chunk, DecodeBatch, DecodeToken, PrefillBatch
 from tpinfer.engine.graphs import CudaRecorder, Graphs, Step
+from tpinfer.engine.mtp_runner import MtpRunner
 from tpinfer.engine.out_of_memory import naming_out_of_memory
 from tpinfer.engine.sequence import RequestId
 from tpinfer.engine.setup import Setup
@@ -21,6 +22,7 @@ from tpinfer.kernels.attention import Paging
 from tpinfer.model.cache import PAGE_SIZE, Cache
 from tpinfer.model.forward_context import ForwardContext, PrefillLayout, Span
 from tpinfer.model.load import weight_bytes
+from tpinfer.model.partition import one_for_each_sum
 from tpinfer.model.prepare import prepare_model
 from tpinfer.model.stage import StageForward
 
@@ -42,15 +44,18 @@ class Runner:
             max([0, *(own.units for own in blueprint.blocks if own.kind == "attention")]) / part.tp_size
         )
         self.context = ForwardContext(self.cache, kernels, self.dcp_group.communicator, most_heads)
-        self.graphs, self.head_graphs = Graphs(self.group), Graphs(self.group)
+        self.graphs, self.head_graphs, self.draft_graphs = (Graphs(self.group) for _ in range(3))
         context = self.context if self.cache.spec.is_paged else None
         prepare_model(model, self.shares, self.group.communicator, kernels, context, is_for_engine=True)
+        most_tokens = max(self.cache.spec.most_decoded_tokens, *CudaRecorder.sizes)
+        if blueprint.options.speculate == "mtp":
+            self.mtp = MtpRunner(model, self.context, self._zeros(most_tokens, blueprint.hidden_size))
         self.stage: StageForward | None = None
         if part.layers is not None:
             self.stage = StageForward(model, model.get_submodule(blueprint.layer_list), part.layers)
             width = model.get_output_embeddings().in_features if part.has_ends else blueprint.hidden_size
             #: Hidden states from another stage, at an address that a graph can keep.
-            self.received = self._zeros(max(setup.max_num_seqs, *CudaRecorder.sizes), width)
+            self.received = self._zeros(most_tokens, width)
 
     @property
     def can_replay(self) -> bool:
@@ -77,6 +82,7 @@ class Runner:
     def update_cache(self, update: CacheUpdate) -> None:
         if update.num_pages != self.cache.num_pages:
             self.graphs.clear()
+            self.draft_graphs.clear()
             with naming_out_of_memory("the KV cache", "--max-total-tokens, --max-tokens or --fps", self.world):
                 self.cache.resize(update.num_pages)
         self.cache.lend_window_pages(update.window_loans)
@@ -151,7 +157,7 @@ class Runner:
             return
         if self.part.has_ends:
             yield tp.all_reduce, (tokens, self.model.get_input_embeddings().weight.shape[1])
-        for block in (share.block for share in self.shares if share.block.kind != "vocabulary"):
+        for block in one_for_each_sum(share.block for share in self.shares if share.block.kind != "vocabulary"):
             if block.kind == "attention" and dcp.size > 1:
                 layer = spec.layers[self.blueprint.module(block.module).layer_idx]
                 for chunk in chunks:
@@ -165,27 +171,45 @@ class Runner:
 
     @torch.inference_mode()
     def decode(self, batch: DecodeBatch, use_graphs: bool, hidden: Tensor | None = None) -> Tensor:
-        """One more token of each sequence, and a row for each."""
-        cache, columns = self.cache, []
-        for token in batch.tokens:
-            cache.write_page_table(token.row, token.pages)
-            length, slot = cache.spec.num_own(token.length), cache.slot(token.pages, token.length - 1)
-            columns.append((token.token_id, token.position, token.row, length, slot))
+        """One more token of each sequence, with any drafts, and a row for each."""
         if hidden is not None:
             self.received[: len(hidden)] = hidden
-        padding = (0, 0, cache.spec.padding_row, 1, cache.padding_slot)
-        return self._repeat(self.graphs, self.decode_step, torch.tensor(list(zip(*columns))), padding, use_graphs)
+        inputs = torch.tensor(list(zip(*map(self._fields, batch.tokens))))
+        return self._repeat(self.graphs, self.decode_step, inputs, self._padding(), use_graphs)
+
+    def _fields(self, token: DecodeToken) -> tuple[int, ...]:
+        """Its id and its position, and then its part of a `Paging`."""
+        self.cache.write_page_table(token.row, token.pages)
+        length, slot = self.cache.spec.num_own(token.length), self.cache.slot(token.pages, token.length - 1)
+        return token.token_id, token.position, token.row, length, slot, token.state_row, token.depth
+
+    def _padding(self) -> tuple[int, ...]:
+        row = self.cache.spec.padding_row
+        return 0, 0, row, 1, self.cache.padding_slot, row, 0
+
+    def _begin_decoding(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        token_ids, positions, rows, lengths, slots, state_rows, depths = (inputs[field] for field in range(7))
+        self.context.begin(Paging(self.cache.page_tables, rows, lengths, slots, state_rows, depths, PAGE_SIZE))
+        return token_ids, positions
 
     def decode_step(self, inputs: Tensor) -> Tensor:
-        """All that varies is in the page tables and in `inputs`, [5, batch], so that a graph can repeat it."""
-        token_ids, positions, rows, lengths, slots = (inputs[field] for field in range(5))
-        self.context.begin(Paging(self.cache.page_tables, rows, lengths, slots, PAGE_SIZE))
+        """All that varies is in the page tables and in `inputs`, [fields, batch], so that a graph can repeat it."""
+        token_ids, positions = self._begin_decoding(inputs)
         forward = partial(self._forward, positions[:, None], 1, input_ids=token_ids[:, None])
         if not self.stage:
             return forward()[:, -1]
-        return self.stage.run(forward, self.stage.own, None if self.part.has_ends else self.received[: len(rows)])[
-            :, -1
-        ]
+        hidden = None if self.part.has_ends else self.received[: len(token_ids)]
+        return self.stage.run(forward, self.stage.own, hidden)[:, -1]
+
+    @torch.inference_mode()
+    def draft(self, tokens: list[DecodeToken], logit_rows: list[int], use_graphs: bool) -> list[int]:
+        """The drafting head's guess at what follows each token, which came of that row of the latest logits."""
+        inputs = torch.tensor([*zip(*map(self._fields, tokens)), logit_rows])
+        drafts = self._repeat(self.draft_graphs, self._draft_step, inputs, (*self._padding(), 0), use_graphs)
+        return self.group.wait(drafts.tolist)
+
+    def _draft_step(self, inputs: Tensor) -> Tensor:
+        return self.mtp.step(*self._begin_decoding(inputs), inputs[-1])
 
     @torch.inference_mode()
     def head(self, hidden: Tensor, use_graphs: bool) -> Tensor:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -77,10 +77,28 @@ class Scheduler:
             for chunk in batch.chunks:
                 self.cache.advance(self.sequences[chunk.request_id], chunk.stop, chunk.checkpoint_row)
         else:
-            for token in batch.tokens:
+            for token in (own for own in batch.tokens if not own.depth):
                 self.cache.advance(self.sequences[token.request_id], token.length)
-        for request_id in batch.sampled_ids:
+        for request_id in batch.sampled_ids.values():
             self.sequences[request_id].awaits_token = True
+
+    def accept_drafts(self, batch: Batch, sampled_rows: Container[int]) -> dict[int, RequestId]:
+        """After tokens were drawn from those rows. A draft that was drawn is computed, and its row is sampled next."""
+        accepted, tokens = {}, batch.tokens if isinstance(batch, DecodeBatch) else ()
+        for row, draft in enumerate(tokens[1:]):
+            if draft.depth and row in sampled_rows and self._was_drawn(draft):
+                self.cache.accept_draft(self.sequences[draft.request_id], draft.state_row)
+                accepted[row + 1] = draft.request_id
+        return accepted
+
+    def release_drafts(self, batch: Batch) -> None:
+        if isinstance(batch, DecodeBatch):
+            self.cache.free_draft_rows += [token.state_row for token in batch.tokens if token.depth]
+
+    def _was_drawn(self, draft: DecodeToken) -> bool:
+        """And its sequence has neither ended nor been preempted."""
+        sequence = self.sequences.get(draft.request_id)
+        return sequence is not None and sequence.is_decoding and sequence.token_ids[-1] == draft.token_id
 
     def _decode_group(self) -> list[Sequence]:
         """Oldest first. The answers are divided so that every stage has some, and the longest idle go first."""
@@ -90,17 +108,15 @@ class Scheduler:
         return sorted(group, key=lambda own: own.arrival)
 
     def _decode_batch(self) -> DecodeBatch | None:
+        # An older sequence can preempt a younger one. Drafts get only the pages that are left after that.
+        sequences = [own for own in self._decode_group() if own.is_decoding and self._make_slot(own)]
         tokens, step = [], next(self.decode_steps)
-        for sequence in self._decode_group():
-            if sequence.is_decoding and self._make_slot(sequence):  # unless an older one has just preempted it
-                sequence.last_decode_step = step
-                length = len(sequence)
-                self.cache.schedule(sequence, length, self.running)
-                position = sequence.answer_position(length - 1)
-                token_id = sequence.token_ids[-1]
-                tokens.append(
-                    DecodeToken(sequence.request_id, token_id, position, length, sequence.pages, sequence.row)
-                )
+        for sequence in sequences:
+            sequence.last_decode_step = step
+            state_rows = [sequence.row, *self.cache.make_room_for_drafts(sequence, self.running)]
+            self.cache.schedule(sequence, len(sequence) + len(state_rows) - 1, self.running)
+            for depth, (token_id, row) in enumerate(zip([sequence.token_ids[-1], *sequence.drafts], state_rows)):
+                tokens.append(DecodeToken.of(sequence, token_id, len(sequence) + depth, row, depth))
         return DecodeBatch(self.cache.take_update(), tuple(tokens)) if tokens else None
 
     def _make_slot(self, sequence: Sequence) -> bool:

@@ -60,6 +60,8 @@ class Sequence:
         self.awaits_token = False
         #: Decode steps are numbered.
         self.last_decode_step = 0
+        #: Guesses at its next tokens.
+        self.drafts: list[int] = []
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -73,7 +75,7 @@ class Sequence:
         return not self.is_decoding and not self.awaits_token
 
     def append(self, token_id: int) -> None:
-        self.awaits_token = False
+        self.awaits_token, self.drafts = False, []
         self.token_ids.append(token_id)
         self.cache_keys.append(token_id + self.answer_key_offset)
 

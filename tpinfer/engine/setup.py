@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from tpinfer import log
 from tpinfer.distributed import machine
 from tpinfer.distributed.group import Group
 from tpinfer.distributed.joining import group_of, join
@@ -64,6 +65,7 @@ class Setup:
         """Check that the engine can run this model, load its processor, and settle the stages."""
         self.world.together(lambda: self.family.check_runnable(self.options))
         self.world.together(lambda: self.family.prompter.processor)
+        log.lap("Loading the processor")
         target = _measure_target(self.world, self.options, self.layout)
         self.target = replace(target, stages=self.world.on_first(lambda: placement.stages(self.blueprint, target)))
 
@@ -104,6 +106,7 @@ def set_up(
     model_options: ModelOptions, options: EngineOptions, parallel: ParallelOptions, max_num_seqs: int = 1
 ) -> Setup:
     started, world = time.perf_counter(), join(model_options)
+    log.lap("Joining the ranks")
     layout = world.together(lambda: parallel.layout(world.size))
     own_bfloat16 = world.device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
     has_bfloat16 = all(world.all_gather_object(own_bfloat16))
@@ -115,6 +118,7 @@ def set_up(
     world.together(lambda: family.blueprint.adapter)  # a wrong one is refused before the model is downloaded
     world.on_first(family.blueprint.untie_if_different)
     stage_group, dcp_group = (group_of(world, size, model_options) for size in (layout.tp, layout.dcp))
+    log.lap("Reading the config")
     return Setup(
         world, family, target, model_options, options, max_num_seqs, has_bfloat16, stage_group, dcp_group, started
     )

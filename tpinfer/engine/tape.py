@@ -3,14 +3,14 @@
 At one token a step, the Python between kernels is a quarter of the time, since the weights have just swept the caches.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from tpinfer.kernels import native
 from tpinfer.log import size_text
@@ -24,6 +24,11 @@ READS = {
 #: Calls with nothing to repeat: they only allocate, or, when they return their input, have done nothing.
 ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 CONVERSIONS = {"contiguous", "to", "float", "long", "type_as", "reshape", "flatten"}
+#: More than half of a step's calls only ask about a tensor.
+DESCRIPTIONS = {
+    *(getattr(Tensor, name) for name in ("data_ptr", "stride", "size", "numel", "__len__")),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device")),
+}
 
 
 class Tape(TorchFunctionMode):
@@ -33,7 +38,8 @@ class Tape(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Callable[[], object]] = []
+        self.calls: list[Any] = []
+        self.runs: list[Callable[[], object]] = []
         self.buffers: list[Tensor] = []  # native calls hold their addresses
         self.held, self.failure = 0, ""
 
@@ -45,24 +51,25 @@ class Tape(TorchFunctionMode):
     def record(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Callable[[], Tensor]:
         if self.failure:
             raise RuntimeError(self.failure)
+        for is_native, run in groupby(self.calls, key=lambda call: isinstance(call, native.Call)):
+            calls = list(run)
+            self.runs += [native.as_one(calls)] if is_native else calls
         return self._play
 
     def _play(self) -> Tensor:
-        for call in self.calls:
-            call()
+        for run in self.runs:
+            run()
         return self.logits
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self.failure:
+        if not self.failure and func not in DESCRIPTIONS:
             self._note(func, args, kwargs or {}, result)
         return result
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         name, call = getattr(func, "__name__", ""), partial(func, *args, **kwargs)
-        inputs, outputs = (
-            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)] for tree in ((args, kwargs), result)
-        )
+        inputs, outputs = _tensors((*args, *kwargs.values())), _tensors((result,))
         masked = name == "__getitem__" and any(index.dtype == torch.bool for index in inputs[1:])
         if name in READS or masked or (name == "where" and len(args) + len(kwargs) == 1):
             self.failure = f"the model reads its own values with {name}"
@@ -75,6 +82,12 @@ class Tape(TorchFunctionMode):
                 self.calls.append(_into(outputs, name, call))
             if self.held > TAPE_BYTES:
                 self.failure = f"a step's buffers take more than {size_text(TAPE_BYTES)}"
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    """Those among a call's arguments or results, or in a list there."""
+    flat = (own for value in values for own in (value if isinstance(value, list | tuple) else (value,)))
+    return [own for own in flat if isinstance(own, Tensor)]
 
 
 def _storage(tensor: Tensor) -> int:

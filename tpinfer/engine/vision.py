@@ -1,24 +1,18 @@
 """Feeds a prompt's features to prefill just in time, with the pieces dealt out among the first stage's ranks."""
 
-from collections import deque
-from collections.abc import Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import groupby
-from typing import Any, NamedTuple
+import time
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
+from tpinfer import log
 from tpinfer.distributed.group import Group
 from tpinfer.engine.out_of_memory import naming_out_of_memory
+from tpinfer.engine.pixels import PieceBatch, PixelFeed
 from tpinfer.errors import TpinferError, reading
 from tpinfer.families.base import Family
-from tpinfer.families.prompt import Prompt, Visual
-
-
-class _Piece(NamedTuple):
-    visual: int
-    number: int
-    tokens: int
+from tpinfer.families.prompt import Visual
 
 
 def no_features(family: Family, model: Any) -> Tensor:
@@ -45,27 +39,18 @@ class DamagedFrames:
 
 
 class VisionFeed:
-    """In a round each rank encodes one piece, and keeps it until prefill reaches it and it is sent to all.
+    """In a round each rank encodes one batch of pieces, and keeps it until prefill reaches it and it is sent to all.
 
-    So a rank holds the pixels of its next piece, the features of its own, and those being read, at any length.
+    So a rank holds the pixels of its next batch, the features of its own, and those being read, at any length.
     """
 
-    def __init__(self, family: Family, model: Any, group: Group, prompt: Prompt, num_taken: int) -> None:
-        self.family, self.model, self.group, self.visuals = family, model, group, prompt.placed_visuals
-        self.pieces = deque(
-            _Piece(v, index, tokens)
-            for v, visual in enumerate(self.visuals)
-            for index, tokens in enumerate(visual.pieces)
-        )
-        #: The placeholders before the next that it gives, and how many of those are in its first piece.
-        self.num_taken = self.skip = num_taken
-        while self.pieces and self.pieces[0].tokens <= self.skip:
-            self.skip -= self.pieces.popleft().tokens
+    def __init__(self, family: Family, model: Any, group: Group, pixels: PixelFeed, num_taken: int) -> None:
+        self.family, self.model, self.group, self.pixels = family, model, group, pixels
+        #: The placeholders before the next that it gives, and how many of those are in its first batch.
+        self.num_taken, self.skip = num_taken, pixels.skip
         self.current = no_features(family, model)
         self.own, self.turn = self.current, 0
-        self.pixels = self._pixels(list(self.pieces)[group.rank :: group.size])
-        self.decoder = ThreadPoolExecutor(1)  # it decodes the next piece while the model runs
-        self.upcoming: Future[dict[str, Any] | None] = self.decoder.submit(next, self.pixels, None)
+        self.waited = self.in_rounds = 0.0
 
     def take(self, count: int) -> Tensor:
         """The next `count` placeholders' features, [count, depth, hidden]."""
@@ -80,48 +65,47 @@ class VisionFeed:
         return taken
 
     def close(self) -> None:
-        self.decoder.submit(self.pixels.close)  # after the piece in hand, which a step need not wait for
-        self.decoder.shutdown(wait=False)
+        self.pixels.close()
+        if self.in_rounds:
+            log.detail(
+                f"The vision tower: {self.in_rounds - self.waited:.2f} s; waiting for frames: {self.waited:.2f} s"
+            )
 
     def _receive(self) -> None:
         self.current = self.current.new_empty(0, *self.current.shape[1:])  # an empty view would pin the last piece
         if self.turn == 0:
             self._encode_round()
-        piece = self.pieces.popleft()
+        batch = self.pixels.batches.popleft()
         if self.turn == self.group.rank:
             features, self.own = self.own, self.current
         else:
-            features = self.current.new_empty(piece.tokens, *self.current.shape[1:])
+            features = self.current.new_empty(batch.tokens, *self.current.shape[1:])
         self.current, self.skip = self.group.communicator.broadcast(features, self.turn)[self.skip :], 0
         self.turn = (self.turn + 1) % self.group.size
 
     def _encode_round(self) -> None:
-        failure: Exception | None = None
-        if self.group.rank < len(self.pieces):  # a rank with nothing to encode still checks in
-            piece = self.pieces[self.group.rank]
+        failure, started, world = None, time.perf_counter(), self.group.world
+        if self.group.rank < len(self.pixels.batches):  # a rank with nothing to encode still checks in
+            batch = self.pixels.batches[self.group.rank]
             try:
-                name = self.visuals[piece.visual].media.name
-                with reading(name), naming_out_of_memory("decoding frames", "--max-pixels", self.group.world):
-                    inputs = self.upcoming.result() or {}
-                self.upcoming = self.decoder.submit(next, self.pixels, None)
-                with self.group.patiently(), naming_out_of_memory("the vision tower", "--max-pixels", self.group.world):
-                    self.own = self._encode(piece, inputs)
+                with reading(batch.visual.media.name), naming_out_of_memory("decoding frames", "--max-pixels", world):
+                    inputs = self.pixels.take()
+                self.waited += time.perf_counter() - started
+                with self.group.patiently(), naming_out_of_memory("the vision tower", "--max-pixels", world):
+                    self.own = self._encode(batch, inputs)
             except Exception as error:
                 failure = error
         self.group.raise_any(failure)
+        self.in_rounds += time.perf_counter() - started
 
-    def _encode(self, piece: _Piece, inputs: dict[str, Any]) -> Tensor:
+    def _encode(self, batch: PieceBatch, inputs: dict[str, Any]) -> Tensor:
         for key, value in inputs.items():
             if isinstance(value, Tensor):
                 inputs[key] = value.to(self.group.device, self.current.dtype if value.is_floating_point() else None)
-        visual = self.visuals[piece.visual]
+        visual, tokens = batch.visual, batch.tokens
         features = self.family.encoder.encode(self.model, visual, inputs)
-        if len(features) < piece.tokens or (len(features) > piece.tokens and not visual.samples):
+        if len(features) < tokens or (len(features) > tokens and not visual.samples):
             raise TpinferError(
-                f"{visual.media.name}: the vision tower gave {len(features)} features for {piece.tokens} tokens."
+                f"{visual.media.name}: the vision tower gave {len(features)} features for {tokens} tokens."
             )
-        return features[: piece.tokens].to(self.current.dtype).contiguous()
-
-    def _pixels(self, own: list[_Piece]) -> Generator[dict[str, Any]]:
-        for visual, pieces in groupby(own, key=lambda piece: piece.visual):
-            yield from self.family.encoder.pixels(self.visuals[visual], [piece.number for piece in pieces])
+        return features[:tokens].to(self.current.dtype).contiguous()

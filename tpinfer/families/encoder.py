@@ -14,8 +14,14 @@ from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter, frame_pixels
 from tpinfer.media import Sample
 
+#: Patches that the tower takes at once, on a GPU and on the CPU. With fewer, it waits on launches or on its weights.
+GPU_PATCHES, CPU_PATCHES = 4096, 1024
+
 
 class Encoder:
+    #: Whether the inputs of several pieces can be joined along their first axis, for one pass through the tower.
+    joins_pieces = False
+
     def __init__(self, prompter: Prompter) -> None:
         """The prompter has the processor, whose sizes the prompt was made for."""
         self.prompter, self.config = prompter, prompter.config
@@ -28,6 +34,17 @@ class Encoder:
     def reaches(self, layer: int) -> bool:
         """Whether features enter at this layer or after it. The embedding comes before the first."""
         return layer < max(1, self.depth - 1)
+
+    def patches(self, visual: Visual) -> int:
+        """In one piece."""
+        vision = self.config.vision_config
+        side = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
+        return int(visual.pixels // (side**2 * getattr(vision, "temporal_patch_size", 1)))
+
+    def pieces_at_once(self, visual: Visual, cuda: bool) -> int:
+        if not self.joins_pieces:
+            return 1
+        return min(len(visual.pieces), max(1, (GPU_PATCHES if cuda else CPU_PATCHES) // self.patches(visual)))
 
     def frames(self, visual: Visual, samples: Sequence[Sample]) -> Generator[Tensor]:
         """A picture, or the given frames of a video, each as uint8 [3, height, width]."""

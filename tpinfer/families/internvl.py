@@ -7,6 +7,7 @@ from transformers.image_utils import SizeDict
 
 from tpinfer import log
 from tpinfer.families.base import Family
+from tpinfer.families.encoder import Encoder
 from tpinfer.families.prompter import Prompter
 
 
@@ -29,5 +30,10 @@ class InternVLPrompter(Prompter):
         return processor
 
 
+class InternVLEncoder(Encoder):
+    joins_pieces = True
+
+
 class InternVL(Family):
     prompter_type = InternVLPrompter
+    encoder_type = InternVLEncoder

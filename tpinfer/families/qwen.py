@@ -92,6 +92,8 @@ class Qwen35Prompter(Qwen3VLPrompter):
 
 
 class QwenEncoder(Encoder):
+    joins_pieces = True
+
     @property
     def depth(self) -> int:
         return 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())

@@ -30,6 +30,8 @@ class SmolVLMPrompter(Prompter):
 
 
 class SmolVLMEncoder(Encoder):
+    joins_pieces = True
+
     def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
         return super().encode(model, visual, {"pixel_values": inputs["pixel_values"][None]})
 

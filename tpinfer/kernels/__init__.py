@@ -2,6 +2,7 @@
 
 import torch
 
+from tpinfer.compiler import Unavailable
 from tpinfer.errors import first_line
 from tpinfer.kernels import native
 from tpinfer.kernels.cpu import CpuKernels
@@ -14,7 +15,7 @@ def select(device: torch.device, dtype: torch.dtype) -> tuple[Kernels, str | Non
     if device.type == "cpu":
         try:
             return CpuKernels(native.library()), None
-        except native.Unavailable as cause:
+        except Unavailable as cause:
             return Kernels(), str(cause)
     try:
         from tpinfer.kernels.gpu import TritonKernels

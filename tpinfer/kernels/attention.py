@@ -22,13 +22,32 @@ class Attending(NamedTuple):
 
 
 class Paging(NamedTuple):
-    """Where the sequences of a decode step are in the paged cache. A slot holds one token, and a page `page_size`."""
+    """Where the tokens of a decode step are in the paged cache. A slot holds one token, and a page `page_size`.
+
+    A sequence has one token in the step, which any draft tokens follow directly.
+    """
 
     page_tables: Tensor  # int32 [any, pages]: each row lists one sequence's pages in order
-    rows: Tensor  # int64 [batch]: each sequence's row there, and in any recurrent state
-    lengths: Tensor  # int64 [batch]: its tokens, the new one included
-    slots: Tensor  # int64 [batch]: where the new token goes
+    rows: Tensor  # int64 [batch]: each token's row there
+    lengths: Tensor  # int64 [batch]: its sequence's tokens, as far as itself
+    slots: Tensor  # int64 [batch]: where it goes
+    state_rows: Tensor  # int64 [batch]: where the recurrent state after it goes
+    depths: Tensor  # int64 [batch]: 0, or its number among its sequence's drafts
     page_size: int
+
+
+class HeadNorm(NamedTuple):
+    gain: Tensor  # float32 [dim]
+    eps: float
+
+
+class HeadSteps(NamedTuple):
+    """What is still to be done to a decode step's queries and keys: an RMS norm of each head, and then a rotation."""
+
+    q_norm: HeadNorm | None = None
+    k_norm: HeadNorm | None = None
+    cos: Tensor | None = None  # [batch, 1, rotated features]
+    sin: Tensor | None = None
 
 
 def as_cached(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,9 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpinfer.kernels.attention import FP8_BYTES, Attending, Paging, cpu_multiplies
+from tpinfer.kernels.attention import FP8_BYTES, Attending, HeadSteps, Paging, cpu_multiplies
 from tpinfer.kernels.native import FORMATS, call
-from tpinfer.kernels.reference import Experts, Kernels, Unary, is_plain_silu, token_major
+from tpinfer.kernels.reference import (
+    AddAndNorm,
+    DeltaTokens,
+    Experts,
+    Kernels,
+    Unary,
+    fits_fused_store,
+    is_plain_silu,
+    token_major,
+)
 from tpinfer.kernels.weights import Weight
 
 #: From this many tokens up, a product is bound by arithmetic rather than by reading the weights.
@@ -52,15 +61,27 @@ class _Heads(ctypes.Structure):
         super().__init__(x.data_ptr(), *x.shape[:2], *x.stride()[:2])
 
 
+class _Rotation(ctypes.Structure):
+    _fields_ = (("cos", ctypes.c_void_p), ("sin", ctypes.c_void_p), ("format", ctypes.c_long), ("half", ctypes.c_long))
+
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
+        self.keep = cos, sin = cos.contiguous(), sin.contiguous()
+        super().__init__(cos.data_ptr(), sin.data_ptr(), FORMATS[cos.dtype], cos.shape[-1] // 2)
+
+
 class _Paging(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("page_tables", "rows", "lengths", "slots")),
+        *((name, ctypes.c_void_p) for name in ("page_tables", "rows", "lengths")),
         *((name, ctypes.c_long) for name in ("table_width", "page_size")),
     )
 
     def __init__(self, paging: Paging) -> None:
-        tensors = (paging.page_tables, paging.rows, paging.lengths, paging.slots)
+        tensors = (paging.page_tables, paging.rows, paging.lengths)
         super().__init__(*(tensor.data_ptr() for tensor in tensors), paging.page_tables.shape[1], paging.page_size)
+
+
+def _address(x: Tensor | None) -> int | None:
+    return None if x is None else x.data_ptr()
 
 
 def _has_tile_unit(dtype: torch.dtype) -> bool:
@@ -94,8 +115,8 @@ class CpuKernels(Kernels):
             x = x.contiguous()
             call(
                 kernel,
-                ctypes.byref(matrix),
-                None if shift is None else shift.data_ptr(),
+                matrix,
+                _address(shift),
                 FORMATS[x.dtype],
                 x.data_ptr(),
                 tokens,
@@ -120,7 +141,7 @@ class CpuKernels(Kernels):
             y = torch.empty_like(x)
             call(
                 kernel,
-                *map(ctypes.byref, matrices),
+                *matrices,
                 count,
                 FORMATS[x.dtype],
                 x.data_ptr(),
@@ -134,74 +155,117 @@ class CpuKernels(Kernels):
         return run
 
     def rms_norm(self, gain: Tensor, eps: float, offset: float) -> Unary:
-        shifted, width, kernel = gain.float() + offset, len(gain), self.library.rms_norm
+        shifted = gain.float() + offset
+        return lambda x: self._norm(shifted, eps, x.contiguous(), None, 0.0, None)
 
-        def run(x: Tensor) -> Tensor:
-            x = x.contiguous()
-            y = torch.empty_like(x)
-            call(
-                kernel, shifted.data_ptr(), width, eps, FORMATS[x.dtype], x.data_ptr(), x.numel() // width, y.data_ptr()
-            )
-            return y
+    def add_rms_norm(self, gain: Tensor, eps: float, offset: float) -> AddAndNorm:
+        shifted = gain.float() + offset
+
+        def run(residual: Tensor, update: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+            total = residual.new_empty(residual.shape)
+            return total, self._norm(shifted, eps, residual.contiguous(), update.contiguous(), scale, total)
 
         return run
 
+    def _norm(
+        self, gain: Tensor, eps: float, x: Tensor, update: Tensor | None, scale: float, total: Tensor | None
+    ) -> Tensor:
+        y, width = torch.empty_like(x), len(gain)
+        call(
+            self.library.rms_norm, gain.data_ptr(), width, eps, FORMATS[x.dtype], x.data_ptr(), x.numel() // width,
+            _address(update), scale, _address(total), y.data_ptr(),
+        )  # fmt: skip
+        return y
+
+    def silu_and_multiply(self, gate_and_up: Tensor) -> Tensor:
+        x = gate_and_up.contiguous()
+        y = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+        rows = x.shape[:-1].numel()
+        call(self.library.silu_and_multiply, FORMATS[x.dtype], x.data_ptr(), rows, y.shape[-1], y.data_ptr())
+        return y
+
+    def gelu(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        call(self.library.gelu, FORMATS[x.dtype], x.data_ptr(), x.numel(), y.data_ptr())
+        return y
+
+    def route(self, logits: Tensor, top_k: int, sums_to_one: bool) -> tuple[Tensor, Tensor]:
+        logits, shape = logits.contiguous(), (len(logits), top_k)
+        weights, ids = logits.new_empty(shape), logits.new_empty(shape, dtype=torch.long)
+        call(
+            self.library.route, FORMATS[logits.dtype], logits.data_ptr(), *logits.shape, top_k, sums_to_one,
+            weights.data_ptr(), ids.data_ptr(),
+        )  # fmt: skip
+        return weights, ids
+
     def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         batch, heads, tokens, dim = q.shape
-        if cos.shape[0] != batch or cos.dtype != q.dtype or cos.shape[-1] > dim:
+        if cos.shape[0] != batch or cos.shape[-1] > dim:
             return super().rope(q, k, cos, sin)
         q, k, cos, sin = token_major(q), token_major(k), cos.contiguous(), sin.contiguous()
         call(
             self.library.rope, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), batch * tokens, heads, k.shape[1], dim,
-            cos.data_ptr(), sin.data_ptr(), cos.shape[-1] // 2,
+            _Rotation(cos, sin),
         )  # fmt: skip
         return q, k
+
+    def store_heads(
+        self, q: Tensor, k: Tensor, v: Tensor, steps: HeadSteps, keys: Tensor, values: Tensor, slots: Tensor
+    ) -> Tensor:
+        if not fits_fused_store(q, steps, keys):
+            return super().store_heads(q, k, v, steps, keys, values, slots)
+        out, operands = q.new_empty(q.shape), (_Heads(x[:, :, 0].transpose(0, 1)) for x in (q, k, v))
+        (q_gain, q_eps), (k_gain, k_eps) = (norm or (None, 0.0) for norm in (steps.q_norm, steps.k_norm))
+        rotation = None if steps.cos is None or steps.sin is None else _Rotation(steps.cos, steps.sin)
+        call(
+            self.library.store_heads, FORMATS[q.dtype], *operands, _address(q_gain), q_eps, _address(k_gain), k_eps,
+            rotation, out.data_ptr(), keys.data_ptr(), values.data_ptr(), slots.data_ptr(), *keys.shape[1:],
+        )  # fmt: skip
+        return out
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, how: Attending) -> Tensor:
         if how.softcap or 0 < how.window < keys.shape[1] or _has_tile_unit(q.dtype):
             return super().attend(q, keys, values, how)
-        return self._attend(q, keys, values, how.scale, seen=keys.shape[1] - q.shape[1] + 1)
+        out = q.new_empty(q.transpose(0, 1).shape)
+        self._attend(q, keys, values, how.scale, keys.shape[1] - q.shape[1] + 1, out)
+        return out
 
     def attend_to_all(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         if _has_tile_unit(q.dtype):
             return super().attend_to_all(q, keys, values, scale)
-        return self._attend(q, keys, values, scale, seen=keys.shape[1])
-
-    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, seen: int) -> Tensor:
-        heads, tokens, dim = q.shape
-        out, operands = q.new_empty((tokens, heads, dim)), (ctypes.byref(_Heads(x)) for x in (q, keys, values))
-        call(self.library.attend, FORMATS[q.dtype], *operands, dim, scale, seen, out.data_ptr())
+        out = q.new_empty(q.transpose(1, 2).shape)
+        for picture, own in enumerate(out):
+            self._attend(q[picture], keys[picture], values[picture], scale, keys.shape[2], own)
         return out
 
+    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, seen: int, out: Tensor) -> None:
+        operands = map(_Heads, (q, keys, values))
+        call(self.library.attend, FORMATS[q.dtype], *operands, q.shape[-1], scale, seen, out.data_ptr())
+
     def decode_attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        paging: Paging,
-        how: Attending,
-        log_sum_exp: Tensor | None = None,
+        self, q: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending, log_sum_exp: Tensor | None = None
     ) -> Tensor:
-        batch, heads, _, dim = q.shape
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        (batch, heads, _, dim), q = q.shape, q.contiguous()
         out = q.new_empty((batch, 1, heads, dim))
         call(
             self.library.decode_attention, FORMATS[q.dtype], FORMATS["fp8" if keys.dtype == FP8_BYTES else q.dtype],
-            q.data_ptr(), k.data_ptr(), v.data_ptr(),
-            keys.data_ptr(), values.data_ptr(), ctypes.byref(_Paging(paging)), batch, heads, *keys.shape, *how,
-            out.data_ptr(), None if log_sum_exp is None else log_sum_exp.data_ptr(),
+            q.data_ptr(), keys.data_ptr(), values.data_ptr(), _Paging(paging), batch, heads, *keys.shape,
+            *how, out.data_ptr(), _address(log_sum_exp),
         )  # fmt: skip
         return out
 
-    def delta_step(
-        self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, rows: Tensor
-    ) -> Tensor:
-        operands = [x.contiguous() for x in (q, k, v, decay.float(), beta.float(), rows)]
-        out = v.new_empty(v.shape)
+    def delta_rule(self, tokens: DeltaTokens, state: Tensor) -> Tensor:
+        return self._delta(tokens, state, None, None)
+
+    def delta_step(self, tokens: DeltaTokens, states: Tensor, rows: Tensor, depths: Tensor) -> Tensor:
+        return self._delta(tokens, states, rows, depths)
+
+    def _delta(self, tokens: DeltaTokens, states: Tensor, rows: Tensor | None, depths: Tensor | None) -> Tensor:
+        tokens = tokens.contiguous()
+        out = torch.empty_like(tokens.v)
         call(
-            self.library.delta_step, FORMATS[v.dtype], *(x.data_ptr() for x in operands), states.data_ptr(),
-            *k.shape, *v.shape[1:], out.data_ptr(),
+            self.library.delta_rule, FORMATS[out.dtype], *map(_address, (*tokens, rows, depths, states)),
+            *tokens.k.shape, *out.shape[1:], out.data_ptr(),
         )  # fmt: skip
         return out

@@ -30,7 +30,7 @@ typedef struct {
 typedef float wide __attribute__((vector_size(4 * LANES), may_alias));
 
 // sum + w x. With TWO_BF16 one instruction does twice the work, and nothing needs widening.
-#if defined(__AVX512BF16__) && defined(__AVX512VL__)
+#if defined(__AVX512BF16__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
 #define HAS_TWO_BF16 1
 INLINE vec add_product(int format, vec sum, vec w, vec x) {
     if (format != TWO_BF16) return sum + w * x;
@@ -289,10 +289,10 @@ static void panel_block(const Matrix *w, long first, long n, const float *x, lon
         for (long k = 0; k < K; k += DEPTH) {
             const wide *panel = (const wide *)(x + t * padded(K) + k * SPAN);
             const long depth = MIN(DEPTH, K - k);
-#define TILE(two, V) panel_tile(two, V, rows + r * step + k, step, 1, panel, depth, sums + r, ahead, pace)
+#define PANEL_TILE(two, V) panel_tile(two, V, rows + r * step + k, step, 1, panel, depth, sums + r, ahead, pace)
             for (long r = 0; r < n; r += 6, ahead += depth * pace)
-                if (in_twos(w)) tokens - t > LANES ? TILE(1, 2) : TILE(1, 1);
-                else tokens - t > LANES ? TILE(0, 2) : TILE(0, 1);
+                if (in_twos(w)) tokens - t > LANES ? PANEL_TILE(1, 2) : PANEL_TILE(1, 1);
+                else tokens - t > LANES ? PANEL_TILE(0, 2) : PANEL_TILE(0, 1);
         }
         for (long i = 0; i < MIN(SPAN, tokens - t); i++) {
             if (i % 8 == 0)

@@ -2,17 +2,45 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tpinfer.kernels.attention import Attending, Paging, attend, from_cached, last_log_sum_exp, read_pages
+from tpinfer.kernels.attention import (
+    Attending,
+    HeadSteps,
+    Paging,
+    as_cached,
+    attend,
+    from_cached,
+    last_log_sum_exp,
+    read_pages,
+)
 from tpinfer.kernels.weights import Weight
 
 Unary = Callable[[Tensor], Tensor]
 #: (hidden [tokens, size], expert ids [tokens, k], routing weights [tokens, k]) to [tokens, size]
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
+#: (residual, update, scale) to the sum `residual + scale * update` and its norm
+AddAndNorm = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
+#: Tokens that the gated delta rule takes at once.
+DELTA_CHUNK = 64
+
+
+class DeltaTokens(NamedTuple):
+    """The inputs of Qwen3.5's gated delta rule."""
+
+    q: Tensor  # [tokens, key_heads, key_dim]
+    k: Tensor
+    v: Tensor  # [tokens, heads, dim]
+    decay: Tensor  # [tokens, heads], a logarithm
+    beta: Tensor
+
+    def contiguous(self) -> "DeltaTokens":
+        """With the last two in float32, as the kernels take them."""
+        return DeltaTokens(*(own.contiguous() for own in (*self[:3], self.decay.float(), self.beta.float())))
 
 
 class Kernels:
@@ -46,6 +74,27 @@ class Kernels:
         shifted = gain.float() + offset
         return lambda x: F.rms_norm(x.float(), gain.shape, shifted, eps).to(x.dtype)
 
+    def add_rms_norm(self, gain: Tensor, eps: float, offset: float) -> AddAndNorm:
+        norm = self.rms_norm(gain, eps, offset)
+
+        def run(residual: Tensor, update: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+            total = residual.add(update, alpha=scale)
+            return total, norm(total)
+
+        return run
+
+    def silu_and_multiply(self, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.tensor_split(2, dim=-1)
+        return F.silu(gate) * up
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def route(self, logits: Tensor, top_k: int, sums_to_one: bool) -> tuple[Tensor, Tensor]:
+        """The weights and ids of each token's likeliest experts, by a softmax over all or over just those."""
+        weights, ids = logits.float().softmax(-1).topk(top_k)
+        return (weights / weights.sum(-1, keepdim=True) if sums_to_one else weights).to(logits.dtype), ids
+
     def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """Rotate the leading features of q and k, in place.
 
@@ -61,30 +110,30 @@ class Kernels:
         return attend(q, keys, values, how)
 
     def attend_to_all(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """The same with no mask, as in a vision tower."""
-        out = F.scaled_dot_product_attention(q[None], keys[None], values[None], scale=scale, enable_gqa=True)
-        return out[0].transpose(0, 1)
+        """The same with no mask, as in a vision tower. Each tensor has a first axis for the pictures."""
+        is_grouped = q.shape[1] != keys.shape[1]
+        return F.scaled_dot_product_attention(q, keys, values, scale=scale, enable_gqa=is_grouped).transpose(1, 2)
 
-    def decode_attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        paging: Paging,
-        how: Attending,
-        log_sum_exp: Tensor | None = None,
+    def store_heads(
+        self, q: Tensor, k: Tensor, v: Tensor, steps: HeadSteps, keys: Tensor, values: Tensor, slots: Tensor
     ) -> Tensor:
-        """Store one token of each sequence, and attend to its context.
+        """Finish a decode step's heads, and put k and v in the cache. Returns q.
 
         q: [batch, heads, 1, dim]; k, v: [batch, kv_heads, 1, dim]; keys, values: [kv_heads, slots, dim].
-        All but q are in the cache's dtype. Returns [batch, 1, heads, dim].
+        """
+        q, k = finished_heads(q, k, steps, self)
+        for cached, new in ((keys, k), (values, v)):
+            cached.index_copy_(1, slots, as_cached(new[:, :, 0].transpose(0, 1), cached.dtype))
+        return q
+
+    def decode_attention(
+        self, q: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending, log_sum_exp: Tensor | None = None
+    ) -> Tensor:
+        """Each token attends to its context, once `store_heads` has run. Returns [batch, 1, heads, dim].
 
         `log_sum_exp`, float32 [batch, heads], is filled in with that of each head's scores. An empty context gives
         zeros, and a log-sum-exp that leaves them no weight.
         """
-        store(k, v, keys, values, paging.slots)
         out = torch.zeros_like(q.transpose(1, 2))
         for index, (row, length) in enumerate(zip(paging.rows.tolist(), paging.lengths.tolist())):
             pages = paging.page_tables[row, : math.ceil(length / paging.page_size)]
@@ -97,31 +146,57 @@ class Kernels:
                 log_sum_exp[index] = last_log_sum_exp(q[index], own_keys, how)
         return out
 
-    def delta_step(
-        self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, rows: Tensor
-    ) -> Tensor:
-        """Linear attention's gated delta rule for one token of each sequence, whose state is `states[rows]`.
+    def delta_rule(self, tokens: DeltaTokens, state: Tensor) -> Tensor:
+        """Linear attention over one sequence's tokens. Returns [tokens, heads, dim].
 
-        q, k: [batch, key_heads, key_dim]; v: [batch, heads, dim]; decay, a logarithm, and beta: [batch, heads];
-        states: float32 [any, heads, key_dim, dim], advanced in place. Returns [batch, heads, dim].
+        `state`, float32 [heads, key_dim, dim], is advanced in place. Within a chunk, what each token writes to it
+        depends on what the earlier ones wrote, which makes a triangular system.
         """
-        pair = torch.stack((q, k), 2).float()
-        pair = pair * (pair.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        q, k = pair.repeat_interleave(v.shape[1] // k.shape[1], 1).split(1, 2)
-        state = states.index_select(0, rows).mul_(decay.exp()[..., None, None])
-        state.addcmul_(k.mT, (v[:, :, None] - k @ state) * beta[..., None, None])
-        states.index_copy_(0, rows, state)
-        return (q @ state * q.shape[-1] ** -0.5)[:, :, 0].to(v.dtype)
+        q, k = (_unit(own).repeat_interleave(len(state) // own.shape[1], 1) for own in (tokens.q, tokens.k))
+        by_head = [own.float().transpose(0, 1) for own in (q, k, tokens.v, tokens.decay, tokens.beta[..., None])]
+        outputs = []
+        for q, k, v, decay, beta in zip(*(own.split(DELTA_CHUNK, dim=1) for own in by_head)):
+            faded = decay.cumsum(1)[..., None]  # [heads, tokens, 1], a logarithm
+            between = (faded - faded.mT).tril().exp().tril()
+            wanted = beta * (v - faded.exp() * k @ state)
+            written = torch.linalg.solve_triangular(beta * k @ k.mT * between, wanted, upper=False, unitriangular=True)
+            outputs.append(faded.exp() * q @ state + (q @ k.mT * between) @ written)
+            state.mul_(faded[:, -1:].exp()).add_((k * (faded[:, -1:] - faded).exp()).mT @ written)
+        return (torch.cat(outputs, dim=1).transpose(0, 1) * q.shape[-1] ** -0.5).to(tokens.v.dtype)
+
+    def delta_step(self, tokens: DeltaTokens, states: Tensor, rows: Tensor, depths: Tensor) -> Tensor:
+        """The same for a decode step's tokens. The state after each goes to its row of `states`.
+
+        A draft token goes on from the token before it, and any other from its own row.
+        """
+        outputs, row_list = [], rows.tolist()
+        for index, (row, depth) in enumerate(zip(row_list, depths.tolist())):
+            if depth:
+                states[row] = states[row_list[index - 1]]
+            outputs.append(self.delta_rule(DeltaTokens(*(own[index : index + 1] for own in tokens)), states[row]))
+        return torch.cat(outputs)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x.float() * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def finished_heads(q: Tensor, k: Tensor, steps: HeadSteps, kernels: Kernels) -> tuple[Tensor, Tensor]:
+    q, k = (
+        F.rms_norm(x.float(), x.shape[-1:], *norm).to(x.dtype) if norm else x.clone()
+        for x, norm in ((q, steps.q_norm), (k, steps.k_norm))
+    )
+    return (q, k) if steps.cos is None or steps.sin is None else kernels.rope(q, k, steps.cos, steps.sin)
+
+
+def fits_fused_store(q: Tensor, steps: HeadSteps, keys: Tensor) -> bool:
+    """The fast kernels write no FP8, and take a row of the rotation's tables for each token."""
+    return keys.dtype == q.dtype and (steps.cos is None or len(steps.cos) == len(q))
 
 
 def is_plain_silu(gate_up: Weight, down: Weight, activation: Unary) -> bool:
     """Whether the fast kernels can run these experts."""
     return activation is F.silu and gate_up.lora_a is None and down.lora_a is None
-
-
-def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    keys.index_copy_(1, slots, k[:, :, 0].transpose(0, 1))
-    values.index_copy_(1, slots, v[:, :, 0].transpose(0, 1))
 
 
 def token_major(x: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """A weight matrix as the kernels see it: plain floats, or packed values with their scales."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Literal
@@ -83,6 +85,23 @@ class Weight:
             return by_row[..., (columns + self.packing.phase) // self.packing.group]
         groups = self.column_groups[index].long()
         return by_row.gather(-1, groups.repeat_interleave(self.rows // groups.shape[-2], dim=-2))
+
+
+def stacked(weights: Sequence[Weight]) -> Weight | None:
+    """One matrix with the rows of them all, if they are packed alike and already follow each other in memory."""
+    if len({own.packing for own in weights}) > 1:
+        return None
+    joined = {}
+    for role in ("data", *COMPANIONS):
+        parts = [part for own in weights if (part := getattr(own, role)) is not None]
+        if not parts:
+            continue
+        is_by_row = role in ("data", "scales", "zeros") and len({part.shape[1:] for part in parts}) == 1
+        follow = all(a.data_ptr() + a.nbytes == b.data_ptr() and b.numel() for a, b in itertools.pairwise(parts))
+        if not is_by_row or not follow or len(parts) < len(weights):
+            return None
+        joined[role] = parts[0].as_strided((sum(map(len, parts)), parts[0].shape[1]), (parts[0].shape[1], 1))
+    return Weight(packing=weights[0].packing, **joined)
 
 
 def _levels(data: Tensor, format: Format) -> Tensor:

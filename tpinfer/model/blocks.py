@@ -1,7 +1,9 @@
 """Finds the blocks of a model that can be split. Whatever is in none of them is held whole on every rank."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import nn
 from tpinfer.errors import InputError
 from tpinfer.model.layers import KINDS
 from tpinfer.model.layers.base import CannotCut, ModulePlan
+from tpinfer.model.mtp import language_modules
 from tpinfer.model.partition import Block
 
 #: For modules that a model's own plan leaves out. Each kind of layer then checks that the cut would be right.
@@ -18,6 +21,7 @@ USUAL_PLAN = {
     **dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj", "fc1", "w1", "w3"), "colwise"),
     **dict.fromkeys(("o_proj", "out_proj", "down_proj", "fc2", "w2"), "rowwise"),
 }
+WITH_SHARED_EXPERT = {"gate", "experts", "shared_expert", "shared_expert_gate"}
 
 
 def find_blocks(model: Any, given_plan: Mapping[str, str] | None) -> list[Block]:
@@ -28,7 +32,7 @@ def find_blocks(model: Any, given_plan: Mapping[str, str] | None) -> list[Block]
     names = {module: name for name, module in model.named_modules()}
     ends = _ends(model)
     blocks, unused = [], set(given_plan or ())
-    for module in model.get_decoder().modules():
+    for module in language_modules(model):
         linears = [names[child] for child in module.children() if isinstance(child, nn.Linear) and child not in ends]
         unused -= {pattern for pattern in unused if any(_matches(name, pattern) for name in linears)}
         plan = _plan_for(linears, given_plan or model.tp_plan or {})
@@ -41,7 +45,18 @@ def find_blocks(model: Any, given_plan: Mapping[str, str] | None) -> list[Block]
         raise InputError(
             f"The tp_plan has {min(unused)}, which matches no linear layer of the language model's layers."
         )
-    return blocks + [KINDS["vocabulary"].cut(names[end], end, {}) for end in ends]
+    return _sharing_sums(model, blocks) + [KINDS["vocabulary"].cut(names[end], end, {}) for end in ends]
+
+
+def _sharing_sums(model: Any, blocks: list[Block]) -> list[Block]:
+    """Qwen's routed experts and its gated shared expert, if both are split."""
+    parents = [block.module.rpartition(".")[0] for block in blocks]
+    shared = {
+        parent
+        for parent, count in Counter(parents).items()
+        if count == 2 and {name for name, _ in model.get_submodule(parent).named_children()} == WITH_SHARED_EXPERT
+    }
+    return [replace(block, shares_sum_in=own) if own in shared else block for block, own in zip(blocks, parents)]
 
 
 def _ends(model: Any) -> tuple[Any, Any]:

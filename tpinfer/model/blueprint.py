@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tpinfer import log
 from tpinfer.errors import InputError, first_line, reading
 from tpinfer.kernels.attention import FP8_BYTES
-from tpinfer.model import checkpoint, internals, routes
+from tpinfer.model import checkpoint, internals, mtp, routes
 from tpinfer.model.adapter import Adapter
 from tpinfer.model.blocks import find_blocks
 from tpinfer.model.cache import CacheSpec
@@ -28,6 +28,7 @@ from tpinfer.model.quantization.scheme import Scheme
 from tpinfer.model.slices import SliceReader
 from tpinfer.model.stored import Piece, read_headers
 from tpinfer.options import ModelOptions
+from tpinfer.options.engine import MOST_DRAFTS
 
 #: What to use in place of model types that Transformers does not know.
 ALTERNATIVES = {"internvl_chat": "Use the repository whose name ends in -hf, such as OpenGVLab/InternVL3-14B-hf."}
@@ -94,7 +95,7 @@ class Blueprint:
         if vars(text).get("layer_types"):
             text.layer_types = text.layer_types[:count]
         text.num_hidden_layers = min(count, self.layers)
-        shorter = Blueprint(self.files, config, dtype, self.options)
+        shorter = Blueprint(self.files, config, dtype, replace(self.options, speculate="off"))
         shorter.whole = self
         return shorter
 
@@ -112,6 +113,8 @@ class Blueprint:
             raise InputError(f"{self.files.name} is not a model that generates text: {first_line(error)}") from None
         except ImportError as error:
             raise InputError(f"{self.config.model_type} needs another package: {first_line(error)}") from None
+        if self.options.speculate == "mtp":
+            mtp.add_head(model, self.dtype)
         if self.has_generation_config:
             with reading(f"The generation_config.json of {self.files.name}"):
                 model.generation_config = GenerationConfig.from_pretrained(self.files.folder)
@@ -174,7 +177,8 @@ class Blueprint:
         """Why the engine leaves this model its own cache."""
         if self.whole:
             return self.whole.paging_obstacle
-        return routes.paging_obstacle(self.skeleton, self.blocks, takes_media=not self.options.language_model_only)
+        blocks = [block for block in self.blocks if not mtp.is_in_head(block.module)]
+        return routes.paging_obstacle(self.skeleton, blocks, takes_media=not self.options.language_model_only)
 
     def layer_of(self, name: str) -> int | None:
         """The decoder layer that a module or a parameter is in."""
@@ -198,7 +202,7 @@ class Blueprint:
         """Less the embedding and the head. Every stage has those outside the layers, such as the final norm."""
         model = self.skeleton
         ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
-        return self._names_of(set(model.get_decoder().parameters()) - ends)
+        return self._names_of(set(model.get_decoder().parameters()) - ends) | set(filter(mtp.is_in_head, self.shapes))
 
     def _names_of(self, parameters: set[Any]) -> frozenset[str]:
         named = self.skeleton.named_parameters(remove_duplicate=False)
@@ -223,6 +227,7 @@ class Blueprint:
             is_paged=is_paged,
             window=max(windows.values(), default=0) if is_paged else 0,
             max_num_batched_tokens=max_num_batched_tokens,
+            drafts_per_sequence=MOST_DRAFTS[self.options.speculate],
             keeps_media_whole=internals.picture_mask_argument(self.skeleton) is not None,
         )
 
@@ -246,7 +251,7 @@ class Blueprint:
         model = self.skeleton
         modules = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
         needed = self._names_of({parameter for module in modules for parameter in module.parameters()})
-        return frozenset(self.shapes) - needed
+        return frozenset(self.shapes) - needed - self._in_decoder
 
     def remarks(self) -> Iterator[str]:
         """On how the weights are held. It needs the checkpoint."""

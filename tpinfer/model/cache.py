@@ -11,6 +11,8 @@ from torch import Tensor
 PAGE_SIZE = 16
 #: Saved recurrent states beyond one for each running sequence: enough for the places where one turn saves them.
 EXTRA_CHECKPOINTS = 4
+#: Draft tokens under way, over all sequences. A batch that could use more has little idle arithmetic to spend on them.
+MOST_DRAFTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class CacheSpec:
     """What one rank caches. The planner's bytes and the allocation both come from it.
 
     A running sequence has a row, in the page tables and in each state. Then comes a row for the padding of a graph,
-    which also has a page of its own after the pool's. States have further rows for checkpoints.
+    which also has a page of its own after the pool's. States have further rows for checkpoints and for drafts.
     """
 
     layers: Mapping[int, LayerCacheSpec]
@@ -53,6 +55,7 @@ class CacheSpec:
     #: Of the model's windowed layers, on whichever stage, if they are paged. Those have a pool of their own.
     window: int = 0
     max_num_batched_tokens: int = 0
+    drafts_per_sequence: int = 0
 
     @property
     def page_size(self) -> int:
@@ -67,6 +70,16 @@ class CacheSpec:
     def checkpoint_rows(self) -> range:
         count = self.max_num_seqs + EXTRA_CHECKPOINTS if self.is_recurrent and self.is_paged else 0
         return range(self.padding_row + 1, self.padding_row + 1 + count)
+
+    @property
+    def draft_rows(self) -> range:
+        count = min(MOST_DRAFTS_AT_ONCE, self.drafts_per_sequence * self.max_num_seqs)
+        return range(self.checkpoint_rows.stop, self.checkpoint_rows.stop + count)
+
+    @property
+    def most_decoded_tokens(self) -> int:
+        """In one step."""
+        return self.max_num_seqs + len(self.draft_rows)
 
     @property
     def most_window_pages(self) -> int:
@@ -109,7 +122,7 @@ class CacheSpec:
         states = [state for layer in self.layers.values() for state in layer.states]
         bytes_per_row = sum(math.prod(state.shape) * state.dtype.itemsize for state in states)
         if self.is_paged:
-            return self._pool_bytes(self.num_pages(tokens)) + self.checkpoint_rows.stop * bytes_per_row
+            return self._pool_bytes(self.num_pages(tokens)) + self.draft_rows.stop * bytes_per_row
         elements = sum(
             layer.kv_heads * layer.head_dim * min(tokens, layer.window * self.max_num_seqs or tokens)
             for layer in self.layers.values()
@@ -124,7 +137,7 @@ class Cache:
         self.kv: dict[int, list[Tensor]] = {}
         #: By layer: each tensor of its state, [rows, ...].
         self.states: dict[int, list[Tensor]] = {}
-        rows = spec.checkpoint_rows.stop
+        rows = spec.draft_rows.stop
         for index, layer in spec.layers.items() if spec.is_paged else ():
             if layer.kv_heads:
                 shape = (layer.kv_heads, PAGE_SIZE, layer.head_dim)

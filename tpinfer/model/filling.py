@@ -18,7 +18,7 @@ from tpinfer.model.slices import SliceReader
 from tpinfer.model.stored import Piece
 
 #: Elements that are widened to float32 at once, to be changed.
-STEP_ELEMENTS = 2**21
+STEP_ELEMENTS = 2**19
 
 
 class _Box(NamedTuple):

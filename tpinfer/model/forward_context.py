@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.kernels import Kernels
-from tpinfer.kernels.attention import Paging
+from tpinfer.kernels.attention import HeadSteps, Paging
 from tpinfer.model.cache import Cache
 
 
@@ -40,10 +40,16 @@ class ForwardContext:
     def __init__(self, cache: Cache, kernels: Kernels, dcp: Communicator, most_heads: int) -> None:
         """`dcp` has the ranks that divide this one's KV head. None of them has more than `most_heads` query heads."""
         self.cache, self.kernels, self.dcp, self.most_heads = cache, kernels, dcp, most_heads
+        self.is_decoding = False
+        #: What the attention that is under way has put off until its heads are stored.
+        self.head_steps = HeadSteps()
+        #: What the first layer that needs it works out for the others of this step.
+        self.conv_taps: Tensor | None = None
 
     def begin(self, layout: PrefillLayout | Paging) -> None:
         """The runner calls it before each forward pass."""
         self.layout = self.windowed_layout = layout
+        self.is_decoding, self.head_steps, self.conv_taps = isinstance(layout, Paging), HeadSteps(), None
         if not self.cache.spec.window:
             return
         slots = self.cache.window_slots(layout.slots)

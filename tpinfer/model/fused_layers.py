@@ -1,25 +1,15 @@
-"""Swaps a model's own operations for tpinfer's kernels, where they compute the same."""
+"""Swaps a model's own operations for tpinfer's kernels, one for one."""
 
-import copy
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from tpinfer.kernels import Kernels, Weight
-from tpinfer.kernels.attention import cpu_multiplies
-from tpinfer.model import internals
+from tpinfer.model import internals, trials
 from tpinfer.model.layers import experts
-
-CONVOLUTIONS: dict[type, Callable[..., Tensor]] = {nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
-TOWER_ATTENTION = "tpinfer_tower"
+from tpinfer.model.mtp import language_modules
 
 
 def use_weight_kernels(model: Any, kernels: Kernels, every_linear: bool) -> None:
@@ -40,85 +30,30 @@ def _linear(weight: Weight, bias: Tensor | None, kernels: Kernels) -> Callable[[
     return lambda x: base(x) + widen(narrow(x))
 
 
-def use_step_kernels(model: Any, kernels: Kernels) -> None:
-    """Fused norms and rotations, wherever a trial shows that the model's own compute the same."""
-    offsets: dict[type, float | None] = {}
-    for module in model.get_decoder().modules():
-        if eps := _rms_norm_epsilon(module):
-            if type(module) not in offsets:
-                offsets[type(module)] = _norm_offset(module, eps)
-            if (offset := offsets[type(module)]) is not None:
-                module.forward = kernels.rms_norm(module.weight.detach(), eps, offset)
+def use_layer_kernels(model: Any, kernels: Kernels) -> None:
+    """For the language model's norms, rotations and routers."""
+    router_forms: dict[type, bool | None] = {}
+    for module in language_modules(model):
+        if (offset := trials.norm_offset(module)) is not None:
+            module.forward = kernels.rms_norm(module.weight.detach(), trials.norm_epsilon(module), offset)
         elif hasattr(module, "is_causal"):
-            if _rotates_halves(internals.forward_globals(module).get("apply_rotary_pos_emb")):
+            if trials.rotates_halves(internals.forward_globals(module).get("apply_rotary_pos_emb")):
                 internals.rebind_forward(module, {"apply_rotary_pos_emb": kernels.rope})
         elif getattr(module, "rope_type", None) in ("dynamic", "longrope"):
             module.rope_type = "default"  # within the context limit they never change, and checking reads the device
+        elif type(module).__name__.endswith("Router"):
+            if type(module) not in router_forms:
+                router_forms[type(module)] = trials.routing_sums_to_one(module)
+            sums_to_one = router_forms[type(module)]
+            if sums_to_one is not None and module.weight.dtype == model.get_input_embeddings().weight.dtype:
+                module.forward = _router(Weight.of(module), module.top_k, sums_to_one, kernels)
 
 
-def use_tower_kernels(model: Any, kernels: Kernels) -> None:
-    """For the vision tower on CPU."""
-    vision = getattr(model.config, "vision_config", None)
-    if getattr(vision, "_attn_implementation", None) == "sdpa":
-        internals.set_attention(vision, TOWER_ATTENTION)
-    for module in model.modules():
-        if getattr(module, "config", None) is vision:
-            module.tower_kernels = kernels
-        if type(module) in CONVOLUTIONS and module.padding_mode == "zeros" and not cpu_multiplies(module.weight.dtype):
-            module.forward = functools.partial(_convolve_wide, module)
+def _router(weight: Weight, top_k: int, sums_to_one: bool, kernels: Kernels) -> Callable[[Tensor], tuple[Tensor, ...]]:
+    linear = kernels.linear(weight, None)
 
+    def route(x: Tensor) -> tuple[Tensor, ...]:
+        logits = linear(x.flatten(0, -2))
+        return logits, *kernels.route(logits, top_k, sums_to_one)
 
-def _rms_norm_epsilon(module: nn.Module) -> float | None:
-    if not type(module).__name__.endswith("RMSNorm") or getattr(module, "weight", torch.empty(())).ndim != 1:
-        return None
-    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
-
-
-def _norm_offset(module: nn.Module, eps: float) -> float | None:
-    """What the norm adds to its weight, or None if it is not an RMS norm of either usual form."""
-    trial: Any = copy.deepcopy(module).to_empty(device="cpu").float()
-    x, gain = torch.randn(2, len(trial.weight), generator=torch.Generator().manual_seed(0))
-    trial.weight.data = gain
-    for offset in (0.0, 1.0):
-        if torch.allclose(trial(x), Kernels().rms_norm(gain, eps, offset)(x), atol=1e-5):
-            return offset
-    return None
-
-
-@functools.cache
-def _rotates_halves(apply: Any) -> bool:
-    if apply is None:
-        return False
-    q, k, cos, sin = torch.randn(4, 1, 2, 3, 8, generator=torch.Generator().manual_seed(0))
-    try:
-        own = apply(q.clone(), k.clone(), cos[:, 0], sin[:, 0])
-    except (TypeError, RuntimeError):
-        return False
-    return all(torch.allclose(a, b, atol=1e-5) for a, b in zip(own, Kernels().rope(q, k, cos[:, 0], sin[:, 0])))
-
-
-def _tower_attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **settings: Any
-) -> tuple[Tensor, None]:
-    """Padded tiles are masked, and go to torch."""
-    mask, causal = attention_mask, settings.get("is_causal")
-    if causal is None:
-        causal = getattr(module, "is_causal", True)
-    if mask is None and not causal and settings.get("position_bias") is None and q.shape[-1] == v.shape[-1]:
-        scale = settings.get("scaling") or q.shape[-1] ** -0.5
-        return torch.stack([module.tower_kernels.attend_to_all(*tile, scale) for tile in zip(q, k, v)]), None
-    dtype = q.dtype if cpu_multiplies(q.dtype) else torch.float32
-    if mask is not None and mask.is_floating_point():
-        mask = mask.to(dtype)
-    return sdpa_attention_forward(module, q.to(dtype), k.to(dtype), v.to(dtype), mask, **settings)[0].to(q.dtype), None
-
-
-def _convolve_wide(module: Any, x: Tensor) -> Tensor:
-    """In float32, since torch is many times slower in a dtype that the processor lacks."""
-    weights = (module.weight.float(), None if module.bias is None else module.bias.float())
-    settings = (module.stride, module.padding, module.dilation, module.groups)
-    return CONVOLUTIONS[type(module)](x.float(), *weights, *settings).to(x.dtype)
-
-
-AttentionInterface.register(TOWER_ATTENTION, _tower_attention)
-AttentionMaskInterface.register(TOWER_ATTENTION, sdpa_mask)
+    return route

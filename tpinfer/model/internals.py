@@ -1,6 +1,7 @@
 """Every use of something that Transformers does not promise to keep. tests/model/test_internals.py guards them."""
 
 import copy
+import dis
 import functools
 import inspect
 import re
@@ -166,6 +167,21 @@ def _names_used(kind: Any) -> frozenset[str]:
         own for code in codes for value in code.co_consts for own in (value if type(value) is tuple else [value])
     ]
     return frozenset([*(name for code in codes for name in code.co_names), *(c for c in constants if type(c) is str)])
+
+
+def changes_in_place(module: nn.Module) -> bool:
+    """Whether its forward has such a statement as `x += y` or `x[i] = y`, or calls such a method as `add_`."""
+    return _changes_in_place(inspect.unwrap(type(module).forward))
+
+
+@functools.cache
+def _changes_in_place(forward: Any) -> bool:
+    if any(name.endswith("_") and not name.startswith("_") for name in forward.__code__.co_names):
+        return True
+    return any(
+        own.opname in ("STORE_SUBSCR", "STORE_SLICE") or (own.opname == "BINARY_OP" and own.argrepr.endswith("="))
+        for own in dis.get_instructions(forward)
+    )
 
 
 def keeps_state(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,6 +37,12 @@ class Block:
     shardings: tuple[Sharding, ...]
     #: The module whose output is a partial sum.
     output: str
+    #: The module around it, if that adds its output to another block's. One all-reduce then serves both.
+    shares_sum_in: str | None = None
+
+    @property
+    def summed_after(self) -> str:
+        return self.shares_sum_in or self.output
 
     @property
     def has_heads(self) -> bool:
@@ -114,6 +120,10 @@ def width_unit(width: int) -> int:
 
 def most_ranks(blocks: Sequence[Block]) -> int:
     return min((block.units for block in blocks if block.has_heads), default=MOST_RANKS)
+
+
+def one_for_each_sum(blocks: Iterable[Block]) -> list[Block]:
+    return list({block.summed_after: block for block in blocks}.values())
 
 
 def partition(blocks: Sequence[Block], ranks: int, rank: int) -> list[Share]:

@@ -8,7 +8,7 @@ from tpinfer import log
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.errors import InputError
 from tpinfer.kernels import Kernels
-from tpinfer.model import fused_layers, internals, sharded_layers
+from tpinfer.model import fused_layers, fused_step, fused_tower, internals, sharded_layers
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.forward_context import ForwardContext
 from tpinfer.model.layers import KINDS, attention
@@ -38,14 +38,15 @@ def prepare_model(
     sharded_layers.count_biases_once(model, shares, tp.rank)
     fused_layers.use_weight_kernels(model, kernels, every_linear=fuse)
     sharded_layers.join_ranks(model, shares, tp)  # after the kernels, since it wraps their forwards
-    if fuse and context is not None:
-        fused_layers.use_step_kernels(model, kernels)
-    if fuse and model.device.type == "cpu":
-        fused_layers.use_tower_kernels(model, kernels)
     if context is not None:
         internals.set_attention(model.config.get_text_config(), attention.IMPLEMENTATION)
         for share in shares:
             KINDS[share.block.kind].use_cache(model.get_submodule(share.block.module), context)
+    if fuse:
+        fused_tower.use_tower_kernels(model, kernels)
+    if fuse and context is not None:
+        fused_layers.use_layer_kernels(model, kernels)
+        fused_step.fuse_decode_step(model, kernels, context)
 
 
 def check_runnable(blueprint: Blueprint, language_model: Any, kv_cache_dtype: str) -> None:
@@ -56,6 +57,8 @@ def check_runnable(blueprint: Blueprint, language_model: Any, kv_cache_dtype: st
     if why := blueprint.paging_obstacle:
         if kv_cache_dtype != "auto":
             raise InputError(f"{name} has {why}, so it keeps Transformers' own cache, which cannot be in FP8.")
+        if blueprint.options.speculate != "off":
+            raise InputError(f"{name} has {why}, so it keeps Transformers' own cache, and has no --speculate.")
         log.note_once(
             f"{name} has {why}, so it keeps Transformers' own cache and attention. "
             "That is slower: requests take turns within a step, and there are no graphs and no reuse of prefixes."

@@ -37,9 +37,11 @@ def paging_obstacle(model: Any, blocks: Sequence[Block], takes_media: bool) -> s
     windows = set(internals.windows(text).values())
     if len(windows) > 1 or (windows and any(KINDS[block.kind].is_recurrent for block in blocks)):
         return "windows of several sizes, or beside recurrent layers"
-    known = {model.get_submodule(block.module) for block in blocks}
-    for module in model.get_decoder().modules():
-        if module not in known and not isinstance(module, PreTrainedModel) and internals.keeps_state(module):
+    decoder = model.get_decoder()
+    inner = decoder.get_decoder() if isinstance(decoder, PreTrainedModel) else decoder  # BLIP-2's has a head around it
+    known = {decoder, inner, *(model.get_submodule(block.module) for block in blocks)}
+    for module in decoder.modules():
+        if module not in known and internals.keeps_state(module):
             return f"a state in {type(module).__name__}"
     if any(".experts." in block.module for block in blocks):
         return "experts that are called one by one"

@@ -34,12 +34,13 @@ def count_biases_once(model: nn.Module, shares: Sequence[Share], rank: int) -> N
 
 
 def join_ranks(model: Any, shares: Sequence[Share], tp: Communicator) -> None:
-    """Each block then ends in one all-reduce."""
+    """Each block then ends in one all-reduce, or shares one with its neighbour."""
     if tp.size == 1:
         return
     for share in shares:
         KINDS[share.block.kind].join_ranks(model.get_submodule(share.block.module), share, tp)
-        module = model.get_submodule(share.block.output)
+    for name, share in {share.block.summed_after: share for share in shares}.items():
+        module = model.get_submodule(name)
         if share.block.kind != "vocabulary":
             module.forward = _summed(module.forward, tp)
         elif module is model.get_input_embeddings():

@@ -14,9 +14,9 @@ from torch import Tensor
 from tpinfer.log import MIB
 from tpinfer.model.stored import Stored
 
-#: The most that one copy moves, and the most of a file that stays mapped.
-STEP_BYTES = 16 * MIB
-MAPPED_BYTES = 48 * MIB
+#: The most that one copy moves, and the most of a file that stays mapped, for each of the loader's readers.
+STEP_BYTES = 8 * MIB
+MAPPED_BYTES = 14 * MIB
 
 
 class SliceReader:

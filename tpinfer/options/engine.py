@@ -10,6 +10,9 @@ from tpinfer.options import parsers
 from tpinfer.options.base import Options, option, switch
 from tpinfer.options.parsers import count, fraction, name, one_of, positive, token_count
 
+#: By --speculate: the most drafts for one sequence in one step.
+MOST_DRAFTS = {"off": 0, "ngram": 8, "mtp": 3}
+
 
 @dataclass(frozen=True)
 class HubAccess:
@@ -36,6 +39,7 @@ class ModelOptions(Options):
     dtype: str = option(parsers.dtype, "auto|bfloat16|float16|float32", "auto follows the checkpoint", "auto")
     device: str = option(one_of("auto", "cuda", "cpu"), "auto|cuda|cpu", "auto takes GPUs if there are any", "auto")
     kernels: str = option(one_of("auto", "torch"), "auto|torch", "torch avoids tpinfer's own kernels", "auto")
+    speculate: str = option(one_of(*MOST_DRAFTS), "off|ngram|mtp", "guess several tokens a step; same answers", "off")
     timeout: float | None = option(positive, "SECONDS", "how long a rank may stall (300) or take to join (90)")
 
     @property

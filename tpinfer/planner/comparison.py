@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tpinfer.layout import Layout
 from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.partition import one_for_each_sum
 from tpinfer.planner.advice import longest_context
 from tpinfer.planner.case import Case
 from tpinfer.planner.placement import possible_layouts, stages
@@ -97,7 +98,7 @@ def traffic(blueprint: Blueprint, target: Target) -> Traffic:
     layout, tally, item = target.layout, _Tally(_ranks_per_node(target)), blueprint.dtype.itemsize
     hidden = blueprint.hidden_size * item
     stage_of = {layer: stage for stage, layers in enumerate(stages(blueprint, target)) for layer in layers}
-    *blocks, head = blueprint.blocks
+    *blocks, head = one_for_each_sum(blueprint.blocks)
     for block in blocks:
         ranks = layout.stage_ranks(0, stage_of.get(blueprint.layer_of(block.module) or 0, 0))
         tally.all_reduce(ranks, hidden)

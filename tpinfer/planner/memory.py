@@ -163,15 +163,15 @@ def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, rank: in
         kv_bytes=kv_bytes,
         activation_bytes=activations,
         vision_bytes=vision,
-        graph_bytes=_graph_bytes(target, shard.part) if job.graphs else 0,
+        graph_bytes=_graph_bytes(family.blueprint, target, shard.part) if job.graphs else 0,
         reserve_bytes=reserve,
         limit_bytes=target.limits[rank],
     )
 
 
-def _graph_bytes(target: Target, part: Part) -> int:
-    """A pipeline's first stage records its layers and its head apart."""
-    recordings = 2 if part.has_ends and target.layout.pp > 1 else 1
+def _graph_bytes(blueprint: Blueprint, target: Target, part: Part) -> int:
+    """A pipeline's first stage records its layers and its head apart, and so is a head that drafts."""
+    recordings = 2 if (part.has_ends and target.layout.pp > 1) or blueprint.options.speculate == "mtp" else 1
     return recordings * (GRAPH_POOL_BYTES if target.cuda else TAPE_BYTES)
 
 
@@ -192,7 +192,9 @@ def _activation_bytes(family: Family, job: Job, target: Target, shard: _Shard) -
     )
     residual = tokens * text.hidden_size * (5 * item + 4)
     between_stages = tokens * text.hidden_size * item * HIDDEN_COPIES if target.layout.pp > 1 else 0
-    logits = text.vocab_size * (job.max_num_seqs * 2 * item + min(job.max_num_seqs, SAMPLED_ROWS) * SAMPLING_BYTES)
+    logits = text.vocab_size * (
+        shard.cache.most_decoded_tokens * 2 * item + min(job.max_num_seqs, SAMPLED_ROWS) * SAMPLING_BYTES
+    )
     if blueprint.paging_obstacle:
         widest += _stock_attention_bytes(blueprint, work, shard.shares)
     return widest + residual + between_stages + (logits if shard.part.has_ends else 0)
@@ -208,34 +210,34 @@ def _stock_attention_bytes(blueprint: Blueprint, work: Workload, shares: list[Sh
 
 
 def _vision_bytes(family: Family, job: Job, target: Target, part: Part) -> int:
-    """The largest piece inside the vision tower, and the features that wait for their chunk."""
+    """The largest batch of pieces inside the vision tower, and the features that wait for their chunk."""
     if not job.visuals or not family.encoder.reaches(part.layers.start if part.layers else 0):
         return 0
     row = family.encoder.depth * family.config.get_text_config().hidden_size * family.blueprint.dtype.itemsize
     chunk_bytes = 3 * _step_tokens(job, sum(visual.num_tokens for visual in job.visuals)) * row
     if not part.has_ends:
         return chunk_bytes
-    piece_tokens = max(max(visual.pieces) for visual in job.visuals)
-    # Pieces are dealt in turn. A reused prefix can shift the deal, so any rank may get any piece.
-    dealt = [visual for visual in job.visuals for _ in visual.pieces][part.tp_rank :: part.tp_size]
-    own = {id(visual): visual for visual in (dealt if job.max_num_seqs == 1 else job.visuals)}.values()
-    tower = max((_piece_bytes(family, visual, target.cuda) for visual in own), default=0)
+    piece_tokens = max(max(own.pieces) * family.encoder.pieces_at_once(own, target.cuda) for own in job.visuals)
+    # Batches are dealt in turn. A reused prefix can shift the deal, so any rank may get any of them.
+    dealt = [own for own in job.visuals for _ in own.pieces]
+    is_one_each = job.max_num_seqs == 1 and all(
+        family.encoder.pieces_at_once(own, target.cuda) == 1 for own in job.visuals
+    )
+    visuals = {id(own): own for own in (dealt[part.tp_rank :: part.tp_size] if is_one_each else job.visuals)}.values()
+    tower = max((_batch_bytes(family, visual, target.cuda) for visual in visuals), default=0)
     return tower + 2 * piece_tokens * row + chunk_bytes
 
 
-def _piece_bytes(family: Family, visual: Visual, cuda: bool) -> int:
+def _batch_bytes(family: Family, visual: Visual, cuda: bool) -> int:
     vision: Any = family.config.vision_config
-    item, side = (
-        family.blueprint.dtype.itemsize,
-        vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0],
-    )
-    patches = visual.pixels // (side**2 * getattr(vision, "temporal_patch_size", 1))
+    item, count = family.blueprint.dtype.itemsize, family.encoder.pieces_at_once(visual, cuda)
+    patches = count * family.encoder.patches(visual)
     tower = patches * (
         vision.hidden_size * (8 * item + 28) + getattr(vision, "intermediate_size", 4 * vision.hidden_size) * 2 * item
     )
     if cuda:
-        return tower + visual.pixels * 3 * (4 + item)
+        return tower + count * visual.pixels * 3 * (4 + item)
     # The host also holds the decoder's reference frames, a frame in RGB, and the processor's float32 copies.
     source = visual.media.width * visual.media.height
-    processed = visual.pixels * (1 if visual.samples else len(visual.pieces))
+    processed = visual.pixels * (count if visual.samples else len(visual.pieces))
     return tower + source * (36 if visual.samples else 12) + processed * 3 * 4 * 3

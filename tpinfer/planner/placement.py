@@ -19,6 +19,10 @@ def refusal(blueprint: Blueprint, layout: Layout) -> str | None:
         return (
             f"This model has {blueprint.paging_obstacle}, so it keeps Transformers' own cache, and has no -pp or -dcp."
         )
+    if layout.pp > 1 and blueprint.options.speculate == "mtp":
+        return (
+            "--speculate mtp has no -pp, since its head reads both the first layer's input and the last one's output."
+        )
     if layout.pp > blueprint.layers:
         return f"This model has {plural(blueprint.layers, 'layer')}, which is too few for {layout.pp} stages."
     if layout.pp > 1 and blueprint.layer_list is None:

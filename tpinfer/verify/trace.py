@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tpinfer.distributed.communicator import Communicator
 from tpinfer.engine.batches import PrefillBatch
 from tpinfer.engine.client import Client
 from tpinfer.engine.first_stage import FirstStage
@@ -59,8 +60,11 @@ def trace_fast(client: Client, request: Request) -> Trace:
     decoded = forced.positions.max() + 1 + np.arange(DECODED)
     trace = Trace(np.hstack([forced.positions, np.tile(decoded, (len(forced.positions), 1))]))
     with ExitStack() as hooks:
-        for name in stage_names(setup.blueprint).keys() & {share.block.output for share in runner.shares}:
-            hooks.enter_context(runner.model.get_submodule(name).register_forward_hook(partial(trace.record, name)))
+        for block in (share.block for share in runner.shares if share.block.output in stage_names(setup.blueprint)):
+            record = partial(trace.record, block.output)
+            if block.shares_sum_in:
+                record = partial(_record_the_sum, record, runner.group.communicator)
+            hooks.enter_context(runner.model.get_submodule(block.output).register_forward_hook(record))
         features = hooks.enter_context(_keeping_features(runner))
         logits = _logits(client, replace(forced, graphs=False))
     trace.features = torch.cat(features) if features else None
@@ -74,6 +78,11 @@ def trace_fast(client: Client, request: Request) -> Trace:
     if request.graphs and any(setup.world.all_gather_object(runner.can_replay)):
         trace.graph_logits = _logits(client, forced)
     return trace
+
+
+def _record_the_sum(record: Callable[..., None], tp: Communicator, module: Any, inputs: Any, output: Tensor) -> None:
+    """Of a block whose output the ranks add up only later, along with another's."""
+    record(module, inputs, tp.all_reduce(output.clone()))
 
 
 @contextmanager

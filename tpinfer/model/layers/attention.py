@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tpinfer.distributed.communicator import Communicator
-from tpinfer.kernels.attention import BLOCK, Attending, Paging, as_cached, from_cached, read_pages
-from tpinfer.model import internals
+from tpinfer.kernels.attention import BLOCK, Attending, HeadSteps, Paging, as_cached, from_cached, read_pages
+from tpinfer.model import internals, trials
 from tpinfer.model.cache import PAGE_SIZE, LayerCacheSpec
 from tpinfer.model.forward_context import ForwardContext, Span
 from tpinfer.model.layers.base import (
@@ -98,7 +98,7 @@ class Attention(LayerKind):
                 own, count = (
                     (share.units, share.block.units) if child == "q_norm" else (share.groups, share.block.groups)
                 )
-                norm.forward = partial(_norm_across_ranks, norm.forward, _epsilon(norm), own, count, tp)
+                norm.forward = partial(_norm_across_ranks, norm.forward, trials.norm_epsilon(norm), own, count, tp)
 
     def paging_obstacle(self, module: Any, text_config: Any) -> str | None:
         used = internals.names_used(module)
@@ -169,10 +169,6 @@ def refuse_unknown_parameters(name: str, module: Any, shardings: list[Sharding],
             refuse_to_cut(name, module, f"it is not known how {parameter} belongs to the heads")
 
 
-def _epsilon(norm: nn.Module) -> float:
-    return float(getattr(norm, "variance_epsilon", getattr(norm, "eps", 0)))
-
-
 def _spanning_norms(module: Any) -> list[str]:
     """RMS norms over all the heads of a projection at once."""
     found = []
@@ -212,11 +208,12 @@ def _attend(
     how = Attending(scaling or q.shape[-1] ** -0.5, attention_mask or kept, softcap or 0.0)
     layout = context.windowed_layout if kept else context.layout
     keys, values = context.cache.kv[module.layer_idx]
-    k, v = as_cached(k, keys.dtype), as_cached(v, keys.dtype)
     if isinstance(layout, Paging):
-        return _decode(context, q, k, v, keys, values, layout, how), None
-    keys.index_copy_(1, layout.slots, k[0])
-    values.index_copy_(1, layout.slots, v[0])
+        steps, context.head_steps = context.head_steps, HeadSteps()
+        q = context.kernels.store_heads(q, k, v, steps, keys, values, layout.slots)
+        return _decode(context, q, keys, values, layout, how), None
+    keys.index_copy_(1, layout.slots, as_cached(k[0], keys.dtype))
+    values.index_copy_(1, layout.slots, as_cached(v[0], keys.dtype))
     outputs = [
         context.kernels.attend(q[0, :, span.tokens], *_read_context(context, keys, values, span, q.dtype), how)
         for span in layout.spans
@@ -234,20 +231,11 @@ def _read_context(
     return keys, values
 
 
-def _decode(
-    context: ForwardContext,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    paging: Paging,
-    how: Attending,
-) -> Tensor:
+def _decode(context: ForwardContext, q: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending) -> Tensor:
     own_how = how._replace(window=how.window // context.dcp.size)
 
     def attend(queries: Tensor, log_sum_exp: Tensor | None = None) -> Tensor:
-        return context.kernels.decode_attention(queries, k, v, keys, values, paging, own_how, log_sum_exp)
+        return context.kernels.decode_attention(queries, keys, values, paging, own_how, log_sum_exp)
 
     return attend(q) if context.dcp.size == 1 else attend_together(q, context.most_heads, attend, context.dcp)
 

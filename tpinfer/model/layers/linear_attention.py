@@ -1,6 +1,5 @@
 """Qwen3.5's Gated DeltaNet. In place of keys and values it keeps a state of fixed size for each sequence."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,17 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
-from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from tpinfer.kernels.attention import Paging
+from tpinfer.kernels.reference import DeltaTokens
 from tpinfer.model import internals
 from tpinfer.model.cache import LayerCacheSpec, StateSpec
 from tpinfer.model.forward_context import ForwardContext, Span
 from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, column_parallel
 from tpinfer.model.partition import Block, Sharding, Share
-
-#: Tokens that Transformers' chunked delta rule takes at once.
-RULE_CHUNK = 64
 
 
 class LinearAttention(LayerKind):
@@ -55,19 +51,13 @@ class LinearAttention(LayerKind):
     def paging_obstacle(self, module: Any, text_config: Any) -> str | None:
         return None if text_config.model_type.startswith("qwen3_5") else "linear attention other than Qwen3.5's"
 
-    def remark(self, text_config: Any) -> str | None:
-        if is_flash_linear_attention_available():
-            return None
-        return "Linear attention's prefill runs in plain torch, which is slower than a fused kernel."
-
     def cache_spec(self, module: Any, share: Share, dtype: torch.dtype) -> LayerCacheSpec:
         last_inputs = StateSpec((_channels(module, share), module.conv_kernel_size), dtype)
         memory = StateSpec((len(share.units), module.head_k_dim, module.head_v_dim), torch.float32)
         return LayerCacheSpec(states=(last_inputs, memory))
 
     def use_cache(self, module: Any, context: ForwardContext) -> None:
-        chunked_rule = internals.forward_globals(module)["torch_chunk_gated_delta_rule"]
-        rule = partial(_delta_rule, context, module.layer_idx, chunked_rule)
+        rule = partial(_delta_rule, context, module.layer_idx)
         replacements = {
             "causal_conv1d_forward": _convolve,
             "torch_chunk_gated_delta_rule": rule,
@@ -76,8 +66,8 @@ class LinearAttention(LayerKind):
         internals.rebind_forward(module, replacements)
 
     def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
-        floats_per_head = 18 * module.head_v_dim + 6 * RULE_CHUNK
-        return (work.tokens + RULE_CHUNK) * len(share.units) * floats_per_head * 4
+        """The convolution and the gated norm, each with its copies in float32."""
+        return work.tokens * (_channels(module, share) + len(share.units) * module.head_v_dim) * (4 * work.itemsize + 8)
 
 
 def _channels(module: Any, share: Share) -> int:
@@ -89,16 +79,30 @@ def _convolve(conv: Any, x: Tensor, context: ForwardContext, layer: int, activat
     layout, (last_inputs, _memory) = context.layout, context.cache.states[layer]
     kept = last_inputs.shape[-1]
     if isinstance(layout, Paging):
-        window = torch.cat((last_inputs.index_select(0, layout.rows), x), dim=-1)
-        last_inputs.index_copy_(0, layout.rows, window[..., -kept:])
-        return ACT2FN[activation](_depthwise(conv, window, 1)).to(x.dtype)
+        if context.conv_taps is None:
+            context.conv_taps = _taps(layout.depths, kept)
+        inputs = torch.cat((last_inputs.index_select(0, layout.rows).mT.flatten(0, 1), x[..., 0]))
+        window = inputs.index_select(0, context.conv_taps).unflatten(0, (-1, kept)).mT
+        last_inputs.index_copy_(0, layout.state_rows, window)
+        return ACT2FN[activation]((window * conv.weight[:, 0].float()).sum(-1, keepdim=True)).to(x.dtype)
     outputs = []
     for span in layout.spans:
         own = x[..., span.tokens]
         window = torch.cat((last_inputs[span.row, None], own), dim=-1)
-        _store(last_inputs, span, window[0, :, -kept:])
+        last_inputs[span.row] = window[0, :, -kept:]
+        _save(last_inputs, span)
         outputs.append(ACT2FN[activation](_depthwise(conv, window, own.shape[-1])).to(x.dtype))
     return torch.cat(outputs, dim=-1)
+
+
+def _taps(depths: Tensor, kept: int) -> Tensor:
+    """Where each token of a step finds its last inputs, among every token's `kept` old ones and then the new."""
+    tokens, back = (
+        torch.arange(len(depths), device=depths.device)[:, None],
+        torch.arange(kept, device=depths.device).flip(0),
+    )
+    old = (tokens + 1) * kept - (back - depths[:, None])
+    return torch.where(back <= depths[:, None], len(depths) * kept + tokens - back, old).flatten()
 
 
 def _depthwise(conv: Any, window: Tensor, tokens: int) -> Tensor:
@@ -114,37 +118,21 @@ def _depthwise(conv: Any, window: Tensor, tokens: int) -> Tensor:
 
 
 def _delta_rule(
-    context: ForwardContext,
-    layer: int,
-    chunked_rule: Callable[..., tuple[Tensor, Tensor]],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    **_: Any,
+    context: ForwardContext, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
     """Advances each sequence's state in the cache. q, k, v: [batch, tokens, heads, dim]."""
     layout, (_last_inputs, memory) = context.layout, context.cache.states[layer]
     if isinstance(layout, Paging):
-        out = context.kernels.delta_step(q[:, 0], k[:, 0], v[:, 0], g[:, 0], beta[:, 0], memory, layout.rows)
-        return out[:, None], None
+        tokens = DeltaTokens(*(x[:, 0] for x in (q, k, v, g, beta)))
+        return context.kernels.delta_step(tokens, memory, layout.state_rows, layout.depths)[:, None], None
     outputs = []
     for span in layout.spans:
-        out, state = chunked_rule(
-            *(x[:, span.tokens] for x in (q, k, v)),
-            g=g[:, span.tokens],
-            beta=beta[:, span.tokens],
-            initial_state=memory[span.row, None],
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-        )
-        _store(memory, span, state[0])
-        outputs.append(out)
-    return torch.cat(outputs, dim=1), None
+        tokens = DeltaTokens(*(x[0, span.tokens] for x in (q, k, v, g, beta)))
+        outputs.append(context.kernels.delta_rule(tokens, memory[span.row]))
+        _save(memory, span)
+    return torch.cat(outputs)[None], None
 
 
-def _store(states: Tensor, span: Span, state: Tensor) -> None:
-    states[span.row] = state
+def _save(states: Tensor, span: Span) -> None:
     if span.checkpoint_row is not None:
-        states[span.checkpoint_row] = state
+        states[span.checkpoint_row] = states[span.row]

@@ -1,0 +1,42 @@
+"""Runs the head for multi-token prediction beside the model.
+
+The head has one more layer in the cache. Its entry for a token is made from that token's hidden state and from the next
+token. A wrong entry costs only a worse draft.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from tpinfer.model.forward_context import ForwardContext
+
+
+class MtpRunner:
+    def __init__(self, model: Any, context: ForwardContext, hidden: Tensor) -> None:
+        """`hidden` has a row for each row of a step's logits, and keeps what they were made from."""
+        self.model, self.context, self.hidden = model, context, hidden
+        self.chunk_inputs: tuple[Tensor, Any] | None = None
+        decoder = model.get_decoder()
+        decoder.layers[0].register_forward_pre_hook(self._keep_chunk_inputs, with_kwargs=True)
+        decoder.norm.register_forward_hook(self._read_chunk)
+        model.get_output_embeddings().register_forward_pre_hook(self._keep_hidden)
+
+    def step(self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
+        """The likeliest token after each of `token_ids`, which came of those rows of the latest logits."""
+        embeddings = self.model.get_input_embeddings()(token_ids[:, None])
+        rotation = self.model.get_decoder().rotary_emb(embeddings, positions[None, :, None].expand(3, -1, -1))
+        hidden = self.model.mtp(embeddings, self.hidden.index_select(0, logit_rows)[:, None], rotation, self.context)
+        return self.model.get_output_embeddings()(hidden)[:, 0].argmax(-1)
+
+    def _keep_chunk_inputs(self, _layer: Any, args: Any, kwargs: Any) -> None:
+        self.chunk_inputs = None if self.context.is_decoding else (args[0], kwargs["position_embeddings"])
+
+    def _read_chunk(self, _norm: Any, _inputs: Any, hidden: Tensor) -> None:
+        """The token after a chunk is not at hand. After a prompt's last chunk, the first draft mends that entry."""
+        if self.chunk_inputs:
+            (embeddings, rotation), self.chunk_inputs = self.chunk_inputs, None
+            self.model.mtp(embeddings.roll(-1, dims=1), hidden, rotation, self.context)
+
+    def _keep_hidden(self, _head: Any, inputs: tuple[Tensor]) -> None:
+        rows = inputs[0].flatten(0, 1)
+        self.hidden[: len(rows)] = rows

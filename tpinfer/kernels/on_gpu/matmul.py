@@ -1,0 +1,115 @@
+"""Products of many tokens with weights of any packing, on the tensor cores."""
+
+import triton
+import triton.language as tl
+
+PLAIN, FP8, INT4, INT8 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+#: As an int32: a float32's sign, and the seven bits after the top four of its exponent.
+FP8_BITS = tl.constexpr(0x87F00000 - 2**32)
+
+#: How `grouped_matmul` finds a program's rows.
+DENSE = tl.constexpr(0)  # consecutive rows, and one matrix
+SORTED = tl.constexpr(1)  # a block of the pairs that chose one expert
+
+
+@triton.jit
+def from_fp8(byte):  # type: ignore[no-untyped-def]
+    """Ampere has no FP8 type. An E4M3 byte, shifted, is the float32 of 2^-120 of its value."""
+    return (byte.to(tl.int8, bitcast=True).to(tl.int32) << 20 & FP8_BITS).to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
+def add_tile_product(  # type: ignore[no-untyped-def]
+    total, a, w, scales, zeros, column_groups, rows, has_row, start, K, groups, phase, part_rows,
+    FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr, ONE_GROUP: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """total + a W^T, for BK columns from `start`. `rows` counts through all the experts.
+
+    ONE_GROUP: the columns share a scale, which then multiplies the product and not each weight.
+    """
+    ks = start + tl.arange(0, BK)
+    mask = (ks < K)[:, None] & has_row[None, :]
+    if FORMAT == INT4:
+        words = start // 8 + tl.arange(0, BK // 8)
+        has_word = has_row[:, None] & (words < K // 8)[None, :]
+        stored = tl.load(w + rows[:, None] * (K // 8) + words[None, :], mask=has_word, other=0)
+        nibbles = (stored[:, :, None] << (28 - 4 * tl.arange(0, 8))[None, None, :]) >> 28
+        values = tl.trans(tl.reshape(nibbles, (rows.shape[0], BK)))
+    else:
+        values = tl.load(w + rows[None, :] * K + ks[:, None], mask=mask, other=0)
+    if FORMAT == FP8:
+        values = from_fp8(values)
+    if FORMAT == PLAIN:
+        total = tl.dot(a, values, total, input_precision="ieee")
+    elif ONE_GROUP:
+        at = rows // ROW_BLOCK * groups + (start + phase) // GROUP
+        if zeros is not None:  # the difference is at most 255, which bfloat16 holds exactly
+            values = values.to(tl.int32) - tl.load(zeros + at, mask=has_row, other=0)[None, :]
+        product = tl.dot(a, values.to(a.dtype), input_precision="ieee")
+        total += product * tl.load(scales + at, mask=has_row, other=0.0)[None, :]
+    else:
+        if column_groups is None:
+            group = (ks[:, None] + phase) // GROUP
+        else:
+            group = tl.load(column_groups + rows[None, :] // part_rows * K + ks[:, None], mask=mask, other=0)
+        at, values = rows[None, :] // ROW_BLOCK * groups + group, values.to(tl.float32)
+        if zeros is not None:
+            values = values - tl.load(zeros + at, mask=mask, other=0).to(tl.float32)
+        total = tl.dot(
+            a, (values * tl.load(scales + at, mask=mask, other=0.0)).to(a.dtype), total, input_precision="ieee"
+        )
+    return total
+
+
+@triton.jit
+def grouped_matmul(  # type: ignore[no-untyped-def]
+    x, w, scales, zeros, column_groups, y, order, ends, routing_weights, count, N, K, groups, phase, part_rows,
+    MODE: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr, LANES: tl.constexpr,
+    FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr, ONE_GROUP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """y[p] = x[p // TOP_K] W[expert of p]^T for `count` pairs p.
+
+    GATED: W holds N gate rows and then N up rows, and y is silu(gate) * up. Otherwise an expert's result is
+    multiplied by routing_weights[p]. SORTED: `order` lists the pairs by expert, and expert e's end at ends[e].
+    """
+    block, lanes = tl.program_id(0), tl.arange(0, BM)
+    if MODE == DENSE:
+        expert = block * 0
+        pairs = block * BM + lanes
+        live = pairs < count
+    else:
+        each = tl.arange(0, LANES)
+        stops = tl.load(ends + each, mask=each < EXPERTS, other=count)
+        starts = tl.load(ends + each - 1, mask=(each > 0) & (each <= EXPERTS), other=0)
+        blocks = tl.where(each < EXPERTS, (stops - starts + BM - 1) // BM, 0)
+        reached = tl.cumsum(blocks, 0)
+        expert = tl.sum((reached <= block).to(tl.int32), 0)
+        if expert >= EXPERTS:  # the grid allows for the worst routing
+            return
+        at = tl.sum(tl.where(each == expert, starts + (block - reached + blocks) * BM, 0), 0) + lanes
+        live = at < tl.sum(tl.where(each == expert, stops, 0), 0)
+        pairs = tl.load(order + at, mask=live, other=0)
+    pairs = pairs.to(tl.int64)
+    ns = tl.program_id(1) * BN + tl.arange(0, BN)
+    rows = expert.to(tl.int64) * (N * 2 if GATED else N) + ns
+    first, second = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        ks = start + tl.arange(0, BK)
+        a = tl.load(x + (pairs // TOP_K * K)[:, None] + ks[None, :], mask=live[:, None] & (ks < K)[None, :], other=0.0)
+        first = add_tile_product(
+            first, a, w, scales, zeros, column_groups, rows, ns < N, start, K, groups, phase, part_rows,
+            FORMAT, ROW_BLOCK, GROUP, ONE_GROUP, BK,
+        )  # fmt: skip
+        if GATED:
+            second = add_tile_product(
+                second, a, w, scales, zeros, column_groups, rows + N, ns < N, start, K, groups, phase, part_rows,
+                FORMAT, ROW_BLOCK, GROUP, ONE_GROUP, BK,
+            )  # fmt: skip
+    if GATED:
+        first = first / (1.0 + tl.exp(-first)) * second
+    elif MODE != DENSE:
+        first = first * tl.load(routing_weights + pairs, mask=live, other=0.0).to(tl.float32)[:, None]
+    tl.store(
+        y + (pairs * N)[:, None] + ns[None, :], first.to(y.dtype.element_ty), mask=live[:, None] & (ns < N)[None, :]
+    )
