@@ -49,7 +49,7 @@ def _joined(module: nn.Module, names: Sequence[str], kernels: Kernels) -> Callab
         return None
     weight = stacked([Weight.of(own) for own in linears])
     bias = None if linears[0].bias is None else torch.cat([own.bias for own in linears])
-    return weight and kernels.linear(weight, bias)
+    return None if weight is None else kernels.linear(weight, bias)
 
 
 def _gated_mlp(product: Callable[[Tensor], Tensor], kernels: Kernels, down: nn.Module, x: Tensor) -> Tensor:
