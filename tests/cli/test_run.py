@@ -23,8 +23,7 @@ def test_json_is_one_object_with_the_documented_keys(moe, clip, pictures, tmp_pa
     result = outcome.json
     assert outcome.out.count("\n") == 1
     keys = "text reasoning finish_reason prompt_tokens token_ids logprobs media seconds ranks cached_tokens"
-    keys += " accepted_drafts"
-    assert list(result) == [*keys.split(), "top_logprobs", "tool_calls", "samples"]
+    assert list(result) == [*keys.split(), "top_logprobs", "tool_calls", "samples", "accepted_drafts"]
     assert result["media"] == [
         {
             "path": str(named),
@@ -102,9 +101,10 @@ def test_a_terminal_is_shown_control_codes_escaped(is_terminal, shown, monkeypat
     assert (out.getvalue(), sys.stderr.getvalue()) == (shown, f"tpinfer: {shown}\n")
 
 
-def test_float16_casts_the_pixels_too(moe, clip):
+def test_float16_casts_the_pixels_too(standin, clip):
+    dense = standin("qwen3_vl")  # with experts, rounding can send a token to another one
     half, full = (
-        run(2, clip, "--model", moe, *SHORT, "--dtype", dtype, "--json").json for dtype in ("float16", "float32")
+        run(2, clip, "--model", dense, *SHORT, "--dtype", dtype, "--json").json for dtype in ("float16", "float32")
     )
     assert half["logprobs"][0] == pytest.approx(full["logprobs"][0], abs=0.05)
     assert half["ranks"][0]["weight_bytes"] * 2 == full["ranks"][0]["weight_bytes"]

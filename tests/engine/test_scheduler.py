@@ -69,7 +69,7 @@ class Bench:
 
     def complete(self, batch):
         scheduler = self.scheduler
-        for request_id in [own for own in batch.sampled_ids if own in scheduler.sequences]:
+        for request_id in [own for own in batch.sampled_ids.values() if own in scheduler.sequences]:
             sequence = scheduler.sequences[request_id]
             assert sequence.awaits_token, "it gets a second token for one position"
             sequence.append(next_token(sequence.cache_keys))
@@ -185,7 +185,7 @@ def test_an_answer_whose_positions_jump_is_not_reused_as_text():
 
 def test_short_prompts_share_a_step_and_a_long_one_lets_answers_go_on():
     batches = Bench(step_tokens=16).run(*(sequence_of(n, [n + 3] * length, 30) for n, length in enumerate([5, 6, 100])))
-    assert batches[0].sampled_ids == [(0, 0), (0, 1)]
+    assert batches[0].sampled_ids == {0: (0, 0), 1: (0, 1)}
     kinds = [type(batch) for batch in batches[:12]]
     assert kinds == [PrefillBatch, DecodeBatch] * 6 and all(len(batch.tokens) == 2 for batch in batches[1:12:2])
 
