@@ -42,8 +42,8 @@ def test_the_longest_and_then_the_latest_match_is_followed_as_far_as_it_has_earn
     assert drafting.from_ngrams(SimpleNamespace(token_ids=array("q", map(ord, tokens)))) == list(map(ord, drafts))
 
 
-def with_head(source, folder):
-    """A copy of a Qwen3.5 stand-in, with a random head under the released names."""
+def with_head(source, folder, stacked=False):
+    """A copy of a Qwen3.5 stand-in, with a random head. As released, its experts are apart unless `stacked`."""
     shutil.copytree(source, folder)
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["mtp_num_hidden_layers"] = 1
@@ -53,9 +53,10 @@ def with_head(source, folder):
     for name, parameter in family_of(folder, speculate="mtp").blueprint.skeleton.mtp.named_parameters(prefix="mtp"):
         values = torch.randn(parameter.shape) * parameter.shape[-1] ** -0.5
         experts, _, projection = name.rpartition(".")
-        if parameter.ndim < 3:
+        if parameter.ndim < 3 or stacked:
             tensors[name] = values
-        for number, own in enumerate(values if parameter.ndim == 3 else ()):
+            continue
+        for number, own in enumerate(values):
             parts = zip(("gate_proj", "up_proj"), own.chunk(2)) if "gate" in projection else [("down_proj", own)]
             tensors |= {f"{experts}.{number}.{part}.weight": matrix.clone() for part, matrix in parts}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -126,16 +127,22 @@ def drafts_of_the_head(folder, prompt):
 
 
 @torch.inference_mode()
-def test_the_head_on_two_ranks_guesses_as_transformers_own_does(headed):
+def test_the_head_on_two_ranks_guesses_as_transformers_own_does(headed, standin, tmp_path):
     tokens, proposed = on_ranks(2, drafts_of_the_head, headed, "Tell me more.")[0]
-    model, processor = oracle.load(headed)
+    # Transformers reads the head's experts only when they are stacked.
+    model, processor = oracle.load(with_head(standin("qwen3_5_moe"), tmp_path / "model", stacked=True))
     model.config.get_text_config().update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
+    # It copies its kind of norm from the last layer, which in the released models has full attention.
+    decoder = model.get_decoder()
+    layers = decoder.layers
+    decoder.layers = torch.nn.ModuleList(layer for layer in layers if hasattr(layer, "self_attn"))
     head = MtpModel.from_pretrained(model)
+    decoder.layers = layers
     prompt = oracle.inputs_for(processor, oracle.ask("Tell me more."), [])["input_ids"][0].tolist()
     assert max(len(drafts) for _, drafts in proposed) == 3
     for count, drafts in proposed:
         ids = torch.tensor([prompt + tokens[:count] + drafts])
-        hidden = model.get_decoder()(ids[:, : len(prompt) + count - 1]).last_hidden_state
+        hidden = decoder(ids[:, : len(prompt) + count - 1]).last_hidden_state
         for draft in drafts:
             positions = torch.arange(hidden.shape[1])[None]
             output = head.forward_layer(0, hidden, positions, None, input_ids=ids[:, 1 : hidden.shape[1] + 1])
