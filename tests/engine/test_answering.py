@@ -187,8 +187,9 @@ def test_the_options_work_as_flags_and_in_rows(moe, tmp_path):
     rows = [
         {"id": "file", "prompt": "Hi", "json_schema": "schema.json", "logit_bias": {"5": -1}},
         {"id": "inline", "prompt": "Hi", "json_schema": SCHEMA, "n": 2, "top_logprobs": 1},
-        {"id": "damaged", "prompt": "What?", "media": "a.mov", "video_tokens": 9},
-        {"id": "cached", "prompt": "Why?", "media": "a.mov", "video_tokens": 9},
+        {"id": "damaged", "prompt": "What?", "media": "a.mov", "video_tokens": 9, "regex": "x{40}y"},
+        # It takes the video from the cache, and ends before the row that decoded it.
+        {"id": "cached", "prompt": "Why?", "media": "a.mov", "video_tokens": 9, "regex": "xy"},
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command = ("batch", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl", "--regex", "x+y", "--json", *flags)

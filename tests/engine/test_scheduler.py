@@ -203,5 +203,7 @@ def test_every_stage_has_a_chunk_or_a_group_of_answers_and_no_group_starves():
     batches = bench.run(sequence_of(9, [9] * 64, answer_tokens=1))
     assert [batch and batch.chunks[0].start for batch in batches] == [0, 16, 32, 48, None]
     batches = bench.run(*(sequence_of(n, [n + 3] * length, 9) for n, length in enumerate([2, 2, 2, 2, 400])))
-    groups = [[number for _, number in batch.sampled_ids] for batch in batches if isinstance(batch, DecodeBatch)]
+    groups = [
+        [number for _, number in batch.sampled_ids.values()] for batch in batches if isinstance(batch, DecodeBatch)
+    ]
     assert groups[:14] == [[0, 1], [2, 3]] * 7 and all(batches[:28])

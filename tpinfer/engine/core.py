@@ -21,7 +21,7 @@ from tpinfer.engine.runner import Runner
 from tpinfer.engine.sampling.sampler import sample
 from tpinfer.engine.scheduler import Scheduler
 from tpinfer.engine.sequence import RequestId
-from tpinfer.engine.vision import DamagedFrames
+from tpinfer.engine.vision import DamagedFrames, count_damaged
 from tpinfer.engine.window_pages import WindowPages
 from tpinfer.errors import InputError, Stopped, TpinferError, explained
 
@@ -290,10 +290,13 @@ class Core:
         self._retire(sample_id, save_state=True)
         visuals = generation.request.prompt.visuals
         memory = [self.runner.memory(), *(self.pipeline.later_memory if self.pipeline else ())]
-        lanes, damage = zip(*self.group.all_gather_object((memory, [visual.media.damaged for visual in visuals])))
+        for other in self.generations.values():  # one that is still running may have decoded its frames
+            self.damaged_frames.note(other.request.prompt.visuals)
+        found = [self.damaged_frames.found_in(visual) for visual in visuals]
+        lanes, damage = zip(*self.group.all_gather_object((memory, found)))
         ranks = [own for stage in zip(*lanes) for own in stage]
         completions = self.completions[request_id]
-        counts = self.damaged_frames.counts(visuals, damage)
+        counts = list(map(count_damaged, visuals, zip(*damage)))
         completions[sample_id.sample] = generation.completion(finish_reason, ranks, counts)
         every = tuple(filter(None, self.completions.pop(request_id))) if all(completions) else ()
         self.outbox.append(StepOutput(sample_id, generation.request, token, ends_sample=True, completions=every))
@@ -311,6 +314,7 @@ class Core:
         if request_id in self.scheduler.sequences:
             self.scheduler.remove(request_id, save_state)
         if generation := self.generations.pop(request_id, None):
+            self.damaged_frames.note(generation.request.prompt.visuals)
             generation.close()
 
 

@@ -22,20 +22,24 @@ def no_features(family: Family, model: Any) -> Tensor:
 
 
 class DamagedFrames:
-    """Remembers the frames that any rank could not decode, since a request that reuses the cache decodes none."""
+    """Remembers the frames that this rank could not decode, since a request that reuses the cache decodes none."""
 
     def __init__(self) -> None:
         self.marks: dict[str, frozenset[int]] = {}
 
-    def counts(self, visuals: Sequence[Visual], by_rank: Sequence[Sequence[frozenset[int]]]) -> list[int]:
-        """`by_rank` has the marks that each rank found in each visual."""
-        counts = []
-        for visual, found in zip(visuals, zip(*by_rank)):
-            identity = visual.media.sources[0].identity
-            if marks := self.marks.get(identity, frozenset()).union(*found):
-                self.marks[identity] = marks
-            counts.append(sum(visual.samples[0].mark <= mark <= visual.samples[-1].mark for mark in marks))
-        return counts
+    def note(self, visuals: Sequence[Visual]) -> None:
+        for visual in visuals:
+            if visual.media.damaged:
+                self.marks[visual.media.sources[0].identity] = self.found_in(visual) | visual.media.damaged
+
+    def found_in(self, visual: Visual) -> frozenset[int]:
+        return self.marks.get(visual.media.sources[0].identity, frozenset())
+
+
+def count_damaged(visual: Visual, by_rank: Sequence[frozenset[int]]) -> int:
+    """Of the marks that each rank found in its file, those in the stretch that is shown."""
+    marks = frozenset[int]().union(*by_rank)
+    return sum(visual.samples[0].mark <= mark <= visual.samples[-1].mark for mark in marks)
 
 
 class VisionFeed:
