@@ -56,6 +56,8 @@ def answer_and_count(folder, messages, options):
 def test_video_gives_stocks_answer_with_kernels_and_graphs(card, ranks, name, dtype, tolerance, standin, clip):
     folder, messages = standin(name), oracle.ask(QUESTION, clip)
     options = {"dtype": dtype, "max_num_batched_tokens": 100, "max_num_seqs": 1}
+    if card == "turing":  # with no tensor cores, a longer step is left to torch
+        options["max_num_batched_tokens"] = 64
     outcomes = on_ranks(ranks, answer_and_count, folder, messages, options, env=environment(card, ranks))
     for rank, (result, replays, launched, contexts) in enumerate(outcomes):
         oracle.assert_same(result, oracle.answer(folder, messages, result), tolerance)

@@ -69,7 +69,7 @@ class CardTensor(torch.Tensor):
         if func in WIDENING and args[2]:
             return func(args[0].float(), args[1], False)
         index = _one_card(func, args, kwargs)
-        if func.is_view:
+        if func.is_view or func is torch.ops.aten._unsafe_view.default:  # a view in all but its schema
             with torch.inference_mode(args[0].is_inference()):
                 return _wrap(func(*_unwrap(args), **kwargs), index)
         return call(func, args, kwargs, index)

@@ -52,6 +52,8 @@ def _launch(kernel, x, y, z, queue, function, packed, metadata, enter, leave, *a
         values = [arg.values if isinstance(arg, torch.Tensor) else arg for arg in args]
         run = _interpret if card().tritons_interpreter else numpy_language.run
         stream.launch(functools.partial(run, kernel, (x, y, z), values), tensors)
+    else:
+        stream.launch(lambda: None, tensors)  # it still takes a place in a graph
 
 
 def _interpret(kernel, grid, args):

@@ -163,7 +163,7 @@ class Core:
         sampled_rows: dict[RequestId, list[int]] = defaultdict(list)
         stop_signal = 0
         while True:
-            own_logits = logits if len(sample_ids) == len(logits) else logits[list(sample_ids)]
+            own_logits = _take_rows(logits, list(sample_ids))
             sampled_tokens, signal = self._sample(list(sample_ids.values()), own_logits)
             self._emit(list(sample_ids.values()), sampled_tokens)
             stop_signal = stop_signal or signal
@@ -316,6 +316,12 @@ class Core:
         if generation := self.generations.pop(request_id, None):
             self.damaged_frames.note(generation.request.prompt.visuals)
             generation.close()
+
+
+def _take_rows(logits: Tensor, rows: list[int]) -> Tensor:
+    if len(rows) == len(logits):
+        return logits
+    return logits[torch.tensor(rows, dtype=torch.long).to(logits.device, non_blocking=True)]
 
 
 @torch.inference_mode()

@@ -28,7 +28,7 @@ class GrammarCompiler:
             return LLTokenizer(prompter.tokenizer.backend_tokenizer.to_str(), size, sorted(prompter.end_tokens))
 
     def compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.vocabulary, grammar, log_level=2 if log.verbose else 0)
+        matcher = LLMatcher(self.vocabulary, grammar, log_level=1 if log.verbose else 0)
         matcher.compute_bitmask()  # the first is the slowest, and shows whether any answer fits
         if matcher.is_error():
             raise InputError(f"The answer's form cannot be enforced: {_cause(matcher)}")
