@@ -77,10 +77,7 @@ class Encoder:
         return self.features(model, "image", inputs)
 
     def features(self, model: Any, kind: str, inputs: dict[str, Any]) -> Tensor:
-        name = f"get_{kind}_features"
-        encoder = getattr(model if hasattr(model, name) else model.base_model, name)
-        taken = inspect.signature(encoder).parameters
-        output = encoder(**{key: value for key, value in inputs.items() if key in taken}, return_dict=True)
+        output = run_tower(model, kind, inputs)
         if output.get("deepstack_features"):
             raise InputError(
                 f"{self.config.model_type} adds pictures to several layers, in a way that tpinfer does not know."
@@ -102,6 +99,14 @@ def resized_as_processor(image: Image.Image, visual: Visual, prompter: Prompter)
     """But to a size that was fixed for the whole video, and not for these few frames."""
     resample = getattr(prompter.processor, f"{visual.kind}_processor").resample
     return resize(pil_to_tensor(image), list(visual.size[::-1]), int(resample), antialias=True)
+
+
+def run_tower(model: Any, kind: str, inputs: dict[str, Any]) -> Any:
+    """By the base model's method where it has one, since some classes around it hide or drop its arguments."""
+    name = f"get_{kind}_features"
+    encoder = getattr(model.base_model if hasattr(model.base_model, name) else model, name)
+    taken = inspect.signature(encoder).parameters
+    return encoder(**{key: value for key, value in inputs.items() if key in taken}, return_dict=True)
 
 
 def as_rows(features: Tensor | Sequence[Tensor]) -> Tensor:

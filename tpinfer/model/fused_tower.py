@@ -32,7 +32,8 @@ def use_tower_kernels(model: Any, kernels: Kernels) -> None:
     for module in (own for own in model.modules() if own not in language):
         if has_own_attention and getattr(module, "config", None) is vision:
             module.attending = attending
-            _rebind_attention(module, kernels)
+            if "ALL_ATTENTION_FUNCTIONS" in internals.forward_globals(module):
+                _rebind_attention(module, kernels)
         elif type(module) in CONVOLUTIONS and module.weight.numel():
             _use_product(module, kernels)
         elif type(module) is GELUTanh:
@@ -57,14 +58,14 @@ class _Attending:
         self.known: list[tuple[Tensor, list[tuple[int, int]]]] = []
 
     def packed(self, q: Tensor, k: Tensor, v: Tensor, scale: float, edges: Tensor) -> Tensor:
-        """q, k, v: [1, heads, tokens, dim], with several pictures in the row."""
-        runs = self._runs(edges)
+        """q, k, v: [rows, heads, tokens, dim], with several pictures in a row."""
+        runs, rows = self._runs(edges), len(q)
         sizes = [length * count for length, count in runs]
         outputs = []
-        for (length, count), *own in zip(runs, *(x[0].split(sizes, dim=1) for x in (q, k, v))):
-            q, k, v = (x.unflatten(1, (count, length)).transpose(0, 1) for x in own)
-            outputs.append(self.kernels.attend_to_all(q, k, v, scale).flatten(0, 1))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+        for (length, count), *own in zip(runs, *(x.split(sizes, dim=2) for x in (q, k, v))):
+            q, k, v = (x.unflatten(2, (count, length)).transpose(1, 2).flatten(0, 1) for x in own)
+            outputs.append(self.kernels.attend_to_all(q, k, v, scale).unflatten(0, (rows, count)).flatten(1, 2))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     def _runs(self, edges: Tensor) -> list[tuple[int, int]]:
         if (runs := next((runs for own, runs in self.known if own is edges), None)) is None:

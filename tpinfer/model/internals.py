@@ -220,7 +220,10 @@ def forward_globals(module: nn.Module) -> Mapping[str, Any]:
 
 
 def rebind_forward(module: nn.Module, replacements: Mapping[str, Any]) -> None:
-    """Run this one module's own forward with some global names replaced. Other models of its class are untouched."""
+    """Run this one module's own forward with some global names replaced. Other models of its class are untouched.
+
+    Its decorators are left out, so this is for a layer and never for a whole model.
+    """
     forward = inspect.unwrap(type(module).forward)
     scope = {**forward.__globals__, **replacements}
     rebound = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)

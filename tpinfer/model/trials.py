@@ -64,11 +64,14 @@ def rotates_halves(apply: Any, in_tower: bool = False) -> bool:
 
 
 def tower_rope(kernels: Kernels) -> Callable[..., tuple[Tensor, Tensor]]:
-    """`Kernels.rope` for q and k of [tokens, heads, dim]."""
+    """`Kernels.rope` for q and k of [tokens, heads, dim], which may have a first axis for the pictures."""
 
     def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = kernels.rope(q.transpose(0, 1)[None], k.transpose(0, 1)[None], cos[None], sin[None])
-        return q[0].transpose(0, 1), k[0].transpose(0, 1)
+        tokens = q.shape[:-2]
+        q, k = (x.flatten(0, -3).transpose(0, 1)[None] for x in (q, k))
+        cos, sin = (x.expand(*tokens, -1).flatten(0, -2)[None] for x in (cos, sin))
+        q, k = (x[0].transpose(0, 1).unflatten(0, tokens) for x in kernels.rope(q, k, cos, sin))
+        return q, k
 
     return rope
 
