@@ -17,12 +17,12 @@ from tpinfer.model.partition import Part
 #: Growth is counted from just before the load, so that the interpreter and its libraries are left out.
 LOAD = """
 import json, sys, torch, tpinfer.engine.engine
-from tpinfer.distributed import machine
-from tpinfer.model import group, load
+from tpinfer.distributed import joining, machine
+from tpinfer.model import load
 before = machine.settled_bytes()
 model = tpinfer.load_model(sys.argv[1], device="cpu")
-ranks = group.joined().gather((load.weight_bytes(model), machine.peak_bytes(model.device) - before))
-if group.joined().rank == 0:
+ranks = joining.joined().all_gather_object((load.weight_bytes(model), machine.peak_bytes(model.device) - before))
+if joining.joined().rank == 0:
     print(json.dumps({"ranks": ranks}))
 """
 

@@ -19,11 +19,11 @@ SETTINGS = {"max_tokens": 64, "ignore_eos": True, "temperature": 1, "seed": 0}
 def compare(label, folder, config, processor):
     models = {
         "bfloat16": real_widths.write(folder / "bfloat16", config, processor),
-        "fp8": folder / "fp8",
-        "gptq8": folder / "gptq8",
+        "FP8": folder / "fp8",
+        "Int4": folder / "int4",
     }
-    for form in ("fp8", "gptq8"):
-        quantise(models["bfloat16"], models[form], None, form)
+    for name, form in (("FP8", "fp8"), ("Int4", "gptq8")):
+        quantise(models["bfloat16"], models[name], None, form)
     with ExitStack() as stack:
         engines = {form: stack.enter_context(Engine(model)) for form, model in models.items()}
         runs = [

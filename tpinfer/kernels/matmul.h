@@ -95,7 +95,9 @@ INLINE void dot_step(int format, int M, const char *data, long apart, long K, co
     }
 }
 
-#ifdef __AVX512F__
+#ifdef __AVX512BW__
+INLINE vec folded(__m512 v) { return _mm512_castps512_ps256(v) + (vec)_mm512_extractf64x4_pd((__m512d)v, 1); }
+
 // Sixteen Int4 weights at a time, each looked up by its own four bits. They come out as 0, 8, 1, 9 and so on.
 INLINE void dot_nibbles(const char *data, long apart, const float *x, long k, long stop, vec (*part)[3]) {
     const __m512 table = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1) / load_gain(INT4);
@@ -111,8 +113,22 @@ INLINE void dot_nibbles(const char *data, long apart, const float *x, long k, lo
             sums[r] += weights * _mm512_permutexvar_ps(order, _mm512_loadu_ps(x + j));
         }
     }
-    UNROLL for (int r = 0; r < 4; r++)
-        part[r][0] = _mm512_castps512_ps256(sums[r]) + (vec)_mm512_extractf64x4_pd((__m512d)sums[r], 1);
+    UNROLL for (int r = 0; r < 4; r++) part[r][0] = folded(sums[r]);
+}
+
+// Thirty-two FP8 weights at a time, widened as in load8.
+INLINE void dot_bytes(const char *data, long apart, const float *x, long k, long stop, vec (*part)[3]) {
+    __m512 sums[4] = {0};
+    for (; k < stop; k += 32) {
+        fetch_ahead(FP8, data, apart, k, 32);
+        UNROLL for (int r = 0; r < 4; r++) {
+            __m512i words = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)(data + r * apart + k)));
+            words = _mm512_slli_epi16(words, 7) & _mm512_set1_epi16(0xbf80);
+            sums[r] += _mm512_cvtph_ps(_mm512_castsi512_si256(words)) * _mm512_loadu_ps(x + k);
+            sums[r] += _mm512_cvtph_ps(_mm512_extracti64x4_epi64(words, 1)) * _mm512_loadu_ps(x + k + 16);
+        }
+    }
+    UNROLL for (int r = 0; r < 4; r++) part[r][0] = folded(sums[r]);
 }
 #endif
 
@@ -128,10 +144,11 @@ INLINE void dot_tile(int format, int M, const Matrix *w, long row, long gap, con
         const long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
         vec part[4][3] = {0};
         // Narrow weights at one token are short of instructions as well as of memory, so those loops take long strides.
-#ifdef __AVX512F__
-        if (format == INT4 && M == 1) {
+#ifdef __AVX512BW__
+        if ((format == INT4 || format == FP8) && M == 1) {
             const long whole = stop - (stop - k) % 32;
-            dot_nibbles(data, apart, x, k, whole, part);
+            if (format == INT4) dot_nibbles(data, apart, x, k, whole, part);
+            else dot_bytes(data, apart, x, k, whole, part);
             k = whole;
         }
 #endif
