@@ -3,6 +3,7 @@
 Only the projector and the order of a picture's features are written here. Importing this file registers the model.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -122,13 +123,15 @@ class DeepseekVL2ForConditionalGeneration(DeepseekVLForConditionalGeneration):
         tower_width, embeddings = config.vision_config.hidden_size, base.vision_model.embeddings
         embeddings.position_embedding = _Positions(embeddings.num_patches, tower_width)
         base.aligner = Projector(tower_width, config.text_config.hidden_size)
+        base.get_image_features = partial(_image_features, base)
 
-    def get_image_features(self, pixel_values: Tensor, columns: int, **_: Any) -> BaseModelOutputWithPooling:
-        """Of one picture, whose tiles stand in so many `columns`."""
-        tower = self.model.vision_model
-        side = tower.config.image_size // tower.config.patch_size
-        patches = tower(pixel_values).last_hidden_state.unflatten(1, (side, side))
-        return BaseModelOutputWithPooling(pooler_output=self.model.aligner(patches, columns))
+
+def _image_features(base: Any, pixel_values: Tensor, columns: int, **_: Any) -> BaseModelOutputWithPooling:
+    """Of one picture, whose tiles stand in so many `columns`."""
+    tower = base.vision_model
+    side = tower.config.image_size // tower.config.patch_size
+    patches = tower(pixel_values).last_hidden_state.unflatten(1, (side, side))
+    return BaseModelOutputWithPooling(pooler_output=base.aligner(patches, columns))
 
 
 AutoModel.register(TextConfig, TextModel)
