@@ -1,4 +1,4 @@
-"""The kernels reach every type's vision tower, whether or not a stand-in has its processor."""
+"""Vision towers on the kernels against stock, for each type that runs with its default processor."""
 
 import torch
 import transformers as tf

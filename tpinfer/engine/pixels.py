@@ -65,7 +65,7 @@ class PixelFeed:
 
 
 def _runs(numbers: range, longest: int, ranks: int) -> Iterator[range]:
-    """No longer than leaves some for every rank."""
+    """Runs of at most `longest`, and shorter where that leaves some for every rank."""
     size = max(1, min(longest, math.ceil(len(numbers) / ranks)))
     return (numbers[start : start + size] for start in range(0, len(numbers), size))
 
