@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.common import GRANITE, MIB, table
 from tests.support.engines import family_of
-from tpinfer.model import hub, load
 from tpinfer.model.partition import Part
+from tpinfer.model.weights import hub, load
 
 ROUNDS, PIECE = 3, 16 * MIB
 

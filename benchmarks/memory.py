@@ -18,7 +18,7 @@ from tpinfer.model.partition import Part
 LOAD = """
 import json, sys, torch, tpinfer.engine.engine
 from tpinfer.distributed import joining, machine
-from tpinfer.model import load
+from tpinfer.model.weights import load
 before = machine.settled_bytes()
 model = tpinfer.load_model(sys.argv[1], device="cpu")
 ranks = joining.joined().all_gather_object((load.weight_bytes(model), machine.peak_bytes(model.device) - before))

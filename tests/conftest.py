@@ -9,7 +9,7 @@ from tests.support import clips, standins
 from tests.support.all_standins import STANDINS
 from tests.support.ranks import ROOT
 from tpinfer.errors import InputError
-from tpinfer.model import hub
+from tpinfer.model.weights import hub
 from tpinfer.options import ModelOptions
 
 disable_progress_bar()

@@ -8,11 +8,17 @@ from tpinfer.errors import DoesNotFit, InputError, Stopped, TpinferError
 if TYPE_CHECKING:
     from tpinfer.engine.engine import Engine
     from tpinfer.engine.load_model import load_model
-    from tpinfer.engine.results import Answer, Delta, Result
+    from tpinfer.engine.outputs.results import Answer, Delta, Result
 
 __all__ = ["Answer", "Delta", "DoesNotFit", "Engine", "InputError", "Result", "Stopped", "TpinferError", "load_model"]
 
-_LAZY = {"Engine": "engine", "load_model": "load_model", "Answer": "results", "Delta": "results", "Result": "results"}
+_LAZY = {
+    "Engine": "engine",
+    "load_model": "load_model",
+    "Answer": "outputs.results",
+    "Delta": "outputs.results",
+    "Result": "outputs.results",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from tests.support.ranks import on_ranks, run, start, until
 from tests.support.server import serving
 from tpinfer.batch.results import ResultsFile
 from tpinfer.batch.shards import read_ledger
-from tpinfer.engine.runner import Runner
+from tpinfer.engine.running.runner import Runner
 from tpinfer.families.qwen import QwenEncoder
 
 

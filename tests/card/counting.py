@@ -2,8 +2,8 @@
 
 import tpinfer
 from tests.simulator import stream
-from tpinfer.engine.batches import CacheUpdate, DecodeBatch, DecodeToken
-from tpinfer.engine.sequence import RequestId
+from tpinfer.engine.scheduling.batches import CacheUpdate, DecodeBatch, DecodeToken
+from tpinfer.engine.scheduling.sequence import RequestId
 
 
 def operations_in_a_step(folder):

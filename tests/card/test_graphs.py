@@ -7,8 +7,8 @@ from tests.simulator import environment
 from tests.support import oracle
 from tests.support.engines import family_of
 from tests.support.ranks import on_ranks, run, until
-from tpinfer.engine.graphs import CudaRecorder
-from tpinfer.engine.inbox import Inbox
+from tpinfer.engine.ranks.inbox import Inbox
+from tpinfer.engine.running.graphs import CudaRecorder
 
 
 def fail_at_two_sequences():

@@ -5,7 +5,7 @@ import torch
 
 from tests.simulator import environment
 from tests.support.ranks import on_ranks, run
-from tpinfer.engine.runner import Runner
+from tpinfer.engine.running.runner import Runner
 
 QUESTION = ("--prompt", "Hi", "--max-tokens", 4, "--temperature", 0, "--ignore-eos")
 

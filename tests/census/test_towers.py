@@ -10,7 +10,7 @@ from tests.census.shrink import shrink
 from tests.support import clips, standins
 from tpinfer import kernels
 from tpinfer.families.encoder import as_rows, run_tower
-from tpinfer.model.fused_tower import use_tower_kernels
+from tpinfer.model.patching.fused_tower import use_tower_kernels
 
 #: Their towers do not shrink, and have no attention for the kernels.
 TOO_SLOW = {"apertus1p5", "inkling_mm_model", "kosmos-2.5"}

@@ -10,7 +10,7 @@ from tests.support import clips
 from tests.support.ranks import run, start, until
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.engine import loading
-from tpinfer.engine.runner import Runner
+from tpinfer.engine.running.runner import Runner
 
 ENDLESS = ("--prompt", "Hi", "--max-tokens", 30_000, "--ignore-eos", "--temperature", 1)
 #: Long enough that a healthy rank keeps within it while other tests share the cores.

@@ -16,7 +16,7 @@ from tests.support.batches import lines_of
 from tests.support.engines import GREEDY
 from tests.support.ranks import run, start, until
 from tpinfer.engine import loading
-from tpinfer.engine.runner import Runner
+from tpinfer.engine.running.runner import Runner
 
 SHORT = ("--max-tokens", 5, "--temperature", 0, "--ignore-eos")
 ENDLESS = ("--max-tokens", 30_000, "--temperature", 1, "--ignore-eos")

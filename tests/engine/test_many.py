@@ -17,7 +17,7 @@ import tpinfer
 from tests.support import oracle
 from tests.support.engines import GREEDY
 from tests.support.ranks import Job, on_ranks, until
-from tpinfer.engine.runner import Runner
+from tpinfer.engine.running.runner import Runner
 
 QUESTIONS = [f"{number} is the question{'.' * number}" for number in range(6)]
 

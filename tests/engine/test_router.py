@@ -1,6 +1,6 @@
 import numpy as np
 
-from tpinfer.engine.router import Router
+from tpinfer.engine.ranks.router import Router
 
 CAPACITY = 10_000
 

@@ -6,11 +6,11 @@ from collections import Counter, deque
 import numpy as np
 import pytest
 
-from tpinfer.engine.batches import DecodeBatch, PrefillBatch
-from tpinfer.engine.cache_manager import CacheManager
-from tpinfer.engine.scheduler import Scheduler
-from tpinfer.engine.sequence import Sequence
-from tpinfer.engine.window_pages import WindowPages
+from tpinfer.engine.scheduling.batches import DecodeBatch, PrefillBatch
+from tpinfer.engine.scheduling.cache_manager import CacheManager
+from tpinfer.engine.scheduling.scheduler import Scheduler
+from tpinfer.engine.scheduling.sequence import Sequence
+from tpinfer.engine.scheduling.window_pages import WindowPages
 
 PAGE = 4
 

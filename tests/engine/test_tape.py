@@ -6,7 +6,7 @@ import torch
 import tpinfer
 from tests.support.engines import GREEDY
 from tests.support.ranks import on_ranks
-from tpinfer.engine.tape import Tape
+from tpinfer.engine.running.tape import Tape
 
 
 def taped(folder):

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.engines import family_of
+from tpinfer.engine.outputs.tool_calls import call_grammar
 from tpinfer.engine.sampling.guide import GrammarCompiler
-from tpinfer.engine.tool_calls import call_grammar
 from tpinfer.options import RequestOptions
 
 ZOOM = {"properties": {"by": {"$ref": "#/$defs/step"}}, "required": ["by"], "$defs": {"step": {"type": "integer"}}}

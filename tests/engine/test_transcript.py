@@ -4,8 +4,8 @@ import random
 import pytest
 
 from tests.support.engines import family_of, prompt_of
-from tpinfer.engine.requests import Request
-from tpinfer.engine.transcript import Transcript
+from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.outputs.transcript import Transcript
 from tpinfer.options import Sampling
 
 PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}, "tags": {"type": "array"}}

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from tpinfer.engine import transfer
+from tpinfer.engine.ranks import transfer
 from tpinfer.media.source import Source
 
 

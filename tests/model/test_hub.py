@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.server import serving
-from tpinfer.model import hub
+from tpinfer.model.weights import hub
 from tpinfer.options import ModelOptions
 
 FILES = {"config.json": b"{}", hub.INDEX: b'{"weight_map": {"a": "gone.safetensors"}}', hub.SINGLE: b"weights"}

@@ -9,9 +9,9 @@ from tests.support import oracle, standins
 from tests.support.engines import answer_all, family_of
 from tests.support.ranks import on_ranks
 from tpinfer.errors import InputError
-from tpinfer.model import slices
-from tpinfer.model.load import load_share, weight_bytes
 from tpinfer.model.partition import Part
+from tpinfer.model.weights import slices
+from tpinfer.model.weights.load import load_share, weight_bytes
 from tpinfer.options import EngineOptions
 
 CPU = torch.device("cpu")

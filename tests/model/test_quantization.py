@@ -9,9 +9,9 @@ from tests.support.engines import answer_all, family_of
 from tests.support.quantise import quantise
 from tests.support.ranks import on_ranks, run
 from tpinfer.errors import InputError
-from tpinfer.model.load import load_share
 from tpinfer.model.partition import Part
-from tpinfer.model.quantization import read_quantization
+from tpinfer.model.weights.load import load_share
+from tpinfer.model.weights.quantization import read_quantization
 
 #: Several blocks in both directions, and a width whose thirds, fifths and eighths miss the block edges.
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 384, "num_experts": 4, "num_experts_per_tok": 2}

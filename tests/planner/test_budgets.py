@@ -11,7 +11,7 @@ from tests.support.oracle import ask
 from tests.support.ranks import run
 from tpinfer import log
 from tpinfer.cli.inputs import read_messages
-from tpinfer.engine.answer_settings import settle
+from tpinfer.engine.inputs.answer_settings import settle
 from tpinfer.errors import DoesNotFit, InputError
 from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library, describe

@@ -10,9 +10,9 @@ from tpinfer.families.compose import compose
 from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library, describe
 from tpinfer.kernels import Weight
-from tpinfer.model.hub import fetch_settings
-from tpinfer.model.load import load_share
 from tpinfer.model.partition import Part
+from tpinfer.model.weights.hub import fetch_settings
+from tpinfer.model.weights.load import load_share
 from tpinfer.options import ModelOptions, ParallelOptions, RequestOptions
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 6}

@@ -16,7 +16,7 @@ from tpinfer.batch.provenance import MadeFrom, MediaStats
 from tpinfer.batch.results import ResultsFile
 from tpinfer.batch.resuming import Pending, pending_rows, require_one_model
 from tpinfer.batch.rows import Row, Rows
-from tpinfer.engine.requests import Request, RequestBuilder
+from tpinfer.engine.inputs.requests import Request, RequestBuilder
 from tpinfer.errors import InputError, reading
 from tpinfer.families.visuals import Library
 from tpinfer.planner.prompting import Remarks

@@ -17,7 +17,7 @@ from tpinfer.cli.arguments import Arguments, BatchOptions, GeneralOptions
 from tpinfer.cli.start import join_ranks, set_up_job
 from tpinfer.engine.client import Client
 from tpinfer.engine.generation import StepOutput
-from tpinfer.engine.results import Detokenizer
+from tpinfer.engine.outputs.results import Detokenizer
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import EXIT_ROWS_FAILED, InputError, Stopped
 from tpinfer.families.visuals import Library

@@ -17,8 +17,8 @@ from tpinfer.cli.prompts import prompt_text
 from tpinfer.cli.start import join_ranks, remark_on_idle_replicas, set_up_job
 from tpinfer.distributed import watchdog
 from tpinfer.engine.client import Client
-from tpinfer.engine.requests import Request, RequestBuilder
-from tpinfer.engine.results import Delta
+from tpinfer.engine.inputs.requests import Request, RequestBuilder
+from tpinfer.engine.outputs.results import Delta
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import EXIT_ROWS_FAILED, Stopped, TpinferError, reading
 from tpinfer.families.messages import Turn, media_parts, with_system

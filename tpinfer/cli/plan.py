@@ -24,7 +24,7 @@ from tpinfer.families import open_family
 from tpinfer.families.messages import Turn, media_parts
 from tpinfer.families.visuals import Library, describe
 from tpinfer.log import GIB
-from tpinfer.model import hub
+from tpinfer.model.weights import hub
 from tpinfer.options import (
     ConcurrencyOptions,
     EngineOptions,

@@ -5,7 +5,7 @@ import sys
 from typing import Any, TextIO
 
 from tpinfer import log
-from tpinfer.engine.results import Answer, Delta, Result
+from tpinfer.engine.outputs.results import Answer, Delta, Result
 
 
 class Printer:

@@ -11,8 +11,8 @@ from tpinfer.cli.arguments import Arguments, GeneralOptions
 from tpinfer.cli.printer import Printer, speed_text
 from tpinfer.cli.start import join_ranks, remark_on_idle_replicas, set_up_job
 from tpinfer.engine.client import Client
-from tpinfer.engine.requests import Request, RequestBuilder, require_visible
-from tpinfer.engine.results import Result
+from tpinfer.engine.inputs.requests import Request, RequestBuilder, require_visible
+from tpinfer.engine.outputs.results import Result
 from tpinfer.errors import Stopped
 from tpinfer.families.messages import media_parts
 from tpinfer.families.visuals import Library

@@ -18,7 +18,7 @@ from tpinfer.cli.arguments import Arguments
 from tpinfer.cli.start import join_ranks
 from tpinfer.distributed import watchdog
 from tpinfer.engine.client import Client
-from tpinfer.engine.requests import RequestBuilder
+from tpinfer.engine.inputs.requests import RequestBuilder
 from tpinfer.engine.setup import Setup, set_up
 from tpinfer.errors import Stopped, TpinferError
 from tpinfer.options import (

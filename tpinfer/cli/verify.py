@@ -13,7 +13,7 @@ from tpinfer.cli.arguments import Arguments, GeneralOptions, VerifyOptions
 from tpinfer.cli.start import join_ranks, set_up_job
 from tpinfer.distributed import watchdog
 from tpinfer.distributed.world import World
-from tpinfer.engine.requests import RequestBuilder
+from tpinfer.engine.inputs.requests import RequestBuilder
 from tpinfer.errors import EXIT_DISAGREES
 from tpinfer.families.base import Family
 from tpinfer.families.messages import single_turn

@@ -14,19 +14,19 @@ from accelerate.utils import release_memory
 
 from tpinfer import log
 from tpinfer.distributed import machine
-from tpinfer.engine.first_stage import FirstStage
 from tpinfer.engine.generation import StepOutput
-from tpinfer.engine.interrupts import Interrupts
+from tpinfer.engine.inputs.requests import PREPARED_AHEAD, Request, RequestBuilder
 from tpinfer.engine.loading import choose_kernels, load_weights
-from tpinfer.engine.pixels import PixelFeed
-from tpinfer.engine.reports import Report
-from tpinfer.engine.requests import PREPARED_AHEAD, Request, RequestBuilder
-from tpinfer.engine.results import Delta, Detokenizer
-from tpinfer.engine.roles import Role, take_role
-from tpinfer.engine.runner import Runner
-from tpinfer.engine.sequence import RequestId
+from tpinfer.engine.outputs.results import Delta, Detokenizer
+from tpinfer.engine.ranks.first_stage import FirstStage
+from tpinfer.engine.ranks.interrupts import Interrupts
+from tpinfer.engine.ranks.reports import Report
+from tpinfer.engine.ranks.roles import Role, take_role
+from tpinfer.engine.running.pixels import PixelFeed
+from tpinfer.engine.running.runner import Runner
+from tpinfer.engine.running.stock_runner import StockRunner
+from tpinfer.engine.scheduling.sequence import RequestId
 from tpinfer.engine.setup import Setup
-from tpinfer.engine.stock_runner import StockRunner
 from tpinfer.errors import Stopped, TpinferError, explained, reading
 from tpinfer.planner.job import context_limit, max_num_batched_tokens
 

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tpinfer.engine import drafting
-from tpinfer.engine.batches import Batch, PrefillBatch
-from tpinfer.engine.cache_manager import CacheManager
 from tpinfer.engine.generation import Completion, Generation, SampledToken, StepOutput
-from tpinfer.engine.inbox import Abort, Add, Command, Inbox, Reject, Relayed, Transferred
-from tpinfer.engine.pipeline import Pipeline
-from tpinfer.engine.pixels import PixelFeed
-from tpinfer.engine.requests import Request
-from tpinfer.engine.runner import Runner
+from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.ranks.inbox import Abort, Add, Command, Inbox, Reject, Relayed, Transferred
+from tpinfer.engine.ranks.pipeline import Pipeline
+from tpinfer.engine.running.pixels import PixelFeed
+from tpinfer.engine.running.runner import Runner
+from tpinfer.engine.running.vision import DamagedFrames, count_damaged
+from tpinfer.engine.sampling import drafting
 from tpinfer.engine.sampling.sampler import sample
-from tpinfer.engine.scheduler import Scheduler
-from tpinfer.engine.sequence import RequestId
-from tpinfer.engine.vision import DamagedFrames, count_damaged
-from tpinfer.engine.window_pages import WindowPages
+from tpinfer.engine.scheduling.batches import Batch, PrefillBatch
+from tpinfer.engine.scheduling.cache_manager import CacheManager
+from tpinfer.engine.scheduling.scheduler import Scheduler
+from tpinfer.engine.scheduling.sequence import RequestId
+from tpinfer.engine.scheduling.window_pages import WindowPages
 from tpinfer.errors import InputError, Stopped, TpinferError, explained
 
 

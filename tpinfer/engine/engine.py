@@ -9,11 +9,11 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from tpinfer import log
-from tpinfer.engine.call_guard import CallGuard
 from tpinfer.engine.client import Client
-from tpinfer.engine.requests import Request
-from tpinfer.engine.results import Delta, Result
-from tpinfer.engine.runner import Runner
+from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.outputs.results import Delta, Result
+from tpinfer.engine.ranks.call_guard import CallGuard
+from tpinfer.engine.running.runner import Runner
 from tpinfer.engine.setup import set_up
 from tpinfer.errors import InputError, TpinferError, reading
 from tpinfer.families.messages import parse_messages

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from tpinfer import log
-from tpinfer.engine.batches import Chunk
-from tpinfer.engine.pixels import PixelFeed
-from tpinfer.engine.requests import Request
-from tpinfer.engine.runner import Runner
+from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.outputs.transcript import Transcript
+from tpinfer.engine.running.pixels import PixelFeed
+from tpinfer.engine.running.runner import Runner
+from tpinfer.engine.running.vision import VisionFeed, no_features
 from tpinfer.engine.sampling.guide import Guide
 from tpinfer.engine.sampling.sampler import Sampler
-from tpinfer.engine.sequence import RequestId, Sequence
-from tpinfer.engine.transcript import Transcript
-from tpinfer.engine.vision import VisionFeed, no_features
+from tpinfer.engine.scheduling.batches import Chunk
+from tpinfer.engine.scheduling.sequence import RequestId, Sequence
 from tpinfer.errors import Stopped, TpinferError
 
 

@@ -6,7 +6,7 @@ from tpinfer import log
 from tpinfer.engine.loading import choose_kernels, load_weights
 from tpinfer.engine.setup import set_up
 from tpinfer.errors import InputError, TpinferError, first_line
-from tpinfer.model.prepare import prepare_model
+from tpinfer.model.patching.prepare import prepare_model
 from tpinfer.options import EngineOptions, ParallelOptions, PretrainedOptions, refuse_unknown
 
 

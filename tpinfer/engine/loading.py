@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from tpinfer import kernels, log
-from tpinfer.engine.out_of_memory import naming_out_of_memory
+from tpinfer.engine.running.out_of_memory import naming_out_of_memory
 from tpinfer.engine.setup import Setup
-from tpinfer.model import hub
-from tpinfer.model.load import load_share
+from tpinfer.model.weights import hub
+from tpinfer.model.weights.load import load_share
 
 #: Norms and routers are always whole. More than this is worth saying.
 UNSPLIT_SHARE = 0.02

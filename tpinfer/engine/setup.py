@@ -13,10 +13,10 @@ from tpinfer.distributed.world import World
 from tpinfer.families import open_family
 from tpinfer.families.base import Family
 from tpinfer.layout import Layout, Position
-from tpinfer.model import hub
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.cache import CacheSpec
 from tpinfer.model.partition import Part
+from tpinfer.model.weights import hub
 from tpinfer.options import EngineOptions, ModelOptions, ParallelOptions, RequestOptions
 from tpinfer.planner import placement
 from tpinfer.planner.advice import require_fit

@@ -13,7 +13,7 @@ from tpinfer.families.ovis2 import Ovis2
 from tpinfer.families.qwen import Qwen3VL, Qwen25VL, Qwen35
 from tpinfer.families.smolvlm import SmolVLM
 from tpinfer.model.blueprint import Blueprint, read_config
-from tpinfer.model.hub import ModelFiles
+from tpinfer.model.weights.hub import ModelFiles
 from tpinfer.options import ModelOptions
 
 #: By `model_type`. Any other takes the general route.

@@ -8,7 +8,7 @@ from typing import ClassVar
 from tpinfer.families.encoder import Encoder
 from tpinfer.families.prompter import Prompter
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.prepare import check_runnable
+from tpinfer.model.patching.prepare import check_runnable
 from tpinfer.options import EngineOptions
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpinfer.model import internals
+from tpinfer.model.patching import internals
 
 #: Private-use characters around an escape's number. In a user's text they are escaped themselves.
 OPEN, CLOSE = "\U000f0000", "\U000f0001"

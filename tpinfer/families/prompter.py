@@ -19,9 +19,9 @@ from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.template import ChatTemplate
 from tpinfer.media import Clip, Picture, Sample, limits
 from tpinfer.media.base import Stretch
-from tpinfer.model import internals
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.hub import TOKENIZER_FILES
+from tpinfer.model.patching import internals
+from tpinfer.model.weights.hub import TOKENIZER_FILES
 from tpinfer.options import PartOptions
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")

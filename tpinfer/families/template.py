@@ -11,7 +11,7 @@ from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.families.control_tokens import ControlTokens
 from tpinfer.families.messages import MediaPart, Turn
-from tpinfer.model import internals
+from tpinfer.model.patching import internals
 from tpinfer.options import TemplateOptions, suggestion
 from tpinfer.text import parse_json
 

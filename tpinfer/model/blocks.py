@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from tpinfer.errors import InputError
+from tpinfer.model.extra.mtp import language_modules
 from tpinfer.model.layers import KINDS
 from tpinfer.model.layers.base import CannotCut, ModulePlan
-from tpinfer.model.mtp import language_modules
 from tpinfer.model.partition import Block
 
 #: For modules that a model's own plan leaves out. Each kind of layer then checks that the cut would be right.

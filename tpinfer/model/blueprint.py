@@ -15,18 +15,21 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tpinfer import log
 from tpinfer.errors import InputError, first_line, reading
 from tpinfer.kernels.attention import FP8_BYTES
-from tpinfer.model import checkpoint, internals, mtp, routes
-from tpinfer.model.adapter import Adapter
+from tpinfer.model import routes
 from tpinfer.model.blocks import find_blocks
 from tpinfer.model.cache import CacheSpec
-from tpinfer.model.holding import Holding, in_floats, is_stack, packed
-from tpinfer.model.hub import ModelFiles
+from tpinfer.model.extra import mtp
 from tpinfer.model.layers import KINDS
 from tpinfer.model.partition import Block, Cut, Part, Share, partition
-from tpinfer.model.quantization import PACKED_AT_LOAD, read_quantization
-from tpinfer.model.quantization.scheme import Scheme
-from tpinfer.model.slices import SliceReader
-from tpinfer.model.stored import Piece, read_headers
+from tpinfer.model.patching import internals
+from tpinfer.model.weights import checkpoint
+from tpinfer.model.weights.adapter import Adapter
+from tpinfer.model.weights.holding import Holding, in_floats, is_stack, packed
+from tpinfer.model.weights.hub import ModelFiles
+from tpinfer.model.weights.quantization import PACKED_AT_LOAD, read_quantization
+from tpinfer.model.weights.quantization.scheme import Scheme
+from tpinfer.model.weights.slices import SliceReader
+from tpinfer.model.weights.stored import Piece, read_headers
 from tpinfer.options import ModelOptions
 from tpinfer.options.engine import MOST_DRAFTS
 
@@ -41,7 +44,7 @@ def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"The config.json of {files.name} is not JSON with a model_type: {error}.") from None
     if kind == "deepseek_vl_v2":
-        from tpinfer.model.deepseek_vl2 import translated_config  # it imports two models, which takes a while
+        from tpinfer.model.extra.deepseek_vl2 import translated_config  # it imports two models, which takes a while
 
         with reading(f"The config of {files.name}"):
             return translated_config(raw)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from tpinfer.model import internals
 from tpinfer.model.cache import LayerCacheSpec
 from tpinfer.model.layers import KINDS
 from tpinfer.model.partition import Block
+from tpinfer.model.patching import internals
 
 
 def paging_obstacle(model: Any, blocks: Sequence[Block], takes_media: bool) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tpinfer import log
 from tpinfer.families import open_family
-from tpinfer.model.hub import fetch_settings
+from tpinfer.model.weights.hub import fetch_settings
 from tpinfer.options import EngineOptions, ModelOptions, RequestOptions
 from tpinfer.planner.case import Case
 from tpinfer.planner.placement import refusal

@@ -8,12 +8,12 @@ from typing import Any
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Visual
 from tpinfer.log import MIB
-from tpinfer.model import internals
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.cache import CacheSpec
 from tpinfer.model.layers import KINDS
 from tpinfer.model.layers.base import Workload, local_width
 from tpinfer.model.partition import Part, Share
+from tpinfer.model.patching import internals
 from tpinfer.planner.job import Job
 from tpinfer.planner.placement import parts
 from tpinfer.planner.target import Target

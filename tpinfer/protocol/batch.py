@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tpinfer import log
-from tpinfer.engine.results import Answer, Result
+from tpinfer.engine.outputs.results import Answer, Result
 from tpinfer.errors import InputError
 from tpinfer.options import RequestOptions
 from tpinfer.protocol.errors import ApiError, from_validation

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from tpinfer.engine.results import Answer, Delta, Result, TopLogprobs
+from tpinfer.engine.outputs.results import Answer, Delta, Result, TopLogprobs
 
 Json = dict[str, Any]
 #: A token's id, its log-probability, and the likeliest tokens in its place.

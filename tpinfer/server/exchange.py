@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tpinfer import log
-from tpinfer.engine.results import Delta, Result
+from tpinfer.engine.outputs.results import Delta, Result
 from tpinfer.errors import DoesNotFit, InputError, explained
 from tpinfer.media.fence import Fence
 from tpinfer.protocol.errors import ApiError

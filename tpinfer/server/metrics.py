@@ -7,8 +7,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 
-from tpinfer.engine.reports import Load
-from tpinfer.engine.results import Result
+from tpinfer.engine.outputs.results import Result
+from tpinfer.engine.ranks.reports import Load
 
 SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 2.5, 5)]
 TOKENS = [base * 10**power for power in range(7) for base in (1, 2, 5)]

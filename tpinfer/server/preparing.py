@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from tpinfer import log
-from tpinfer.engine.requests import Request, RequestBuilder
+from tpinfer.engine.inputs.requests import Request, RequestBuilder
 from tpinfer.errors import DoesNotFit, InputError, reading
 from tpinfer.families.messages import MediaPart, Turn, media_parts, parse_messages
 from tpinfer.families.visuals import Library, check_media

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from tpinfer.engine.client import Client
 from tpinfer.engine.generation import StepOutput
-from tpinfer.engine.requests import Request
-from tpinfer.engine.sequence import RequestId
+from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.scheduling.sequence import RequestId
 from tpinfer.log import MIB
 from tpinfer.options import ServerOptions
 from tpinfer.protocol.errors import ApiError

@@ -8,7 +8,7 @@ import torch
 
 from tpinfer import log
 from tpinfer.engine.client import Client
-from tpinfer.engine.requests import Request
+from tpinfer.engine.inputs.requests import Request
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import DoesNotFit
 from tpinfer.families.base import Family

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpinfer.engine.stock_runner import given_media
+from tpinfer.engine.running.stock_runner import given_media
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Prompt
 from tpinfer.verify.trace import DECODED, Trace, stage_names

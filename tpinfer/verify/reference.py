@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from tpinfer.kernels.weights import COMPANIONS, Weight
-from tpinfer.model import internals
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.load import load_share
 from tpinfer.model.partition import Part
+from tpinfer.model.patching import internals
+from tpinfer.model.weights.load import load_share
 
 
 def load_reference(blueprint: Blueprint, dtype: torch.dtype) -> Any:

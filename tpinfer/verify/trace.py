@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from tpinfer.distributed.communicator import Communicator
-from tpinfer.engine.batches import PrefillBatch
 from tpinfer.engine.client import Client
-from tpinfer.engine.first_stage import FirstStage
-from tpinfer.engine.reports import Report
-from tpinfer.engine.requests import Request
-from tpinfer.engine.roles import take_role
-from tpinfer.engine.runner import Runner
-from tpinfer.engine.sequence import RequestId
+from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.ranks.first_stage import FirstStage
+from tpinfer.engine.ranks.reports import Report
+from tpinfer.engine.ranks.roles import take_role
+from tpinfer.engine.running.runner import Runner
+from tpinfer.engine.scheduling.batches import PrefillBatch
+from tpinfer.engine.scheduling.sequence import RequestId
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.layers import KINDS
 

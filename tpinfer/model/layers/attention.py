@@ -14,7 +14,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.kernels.attention import BLOCK, Attending, HeadSteps, Paging, as_cached, from_cached, read_pages
-from tpinfer.model import internals, trials
 from tpinfer.model.cache import PAGE_SIZE, LayerCacheSpec
 from tpinfer.model.forward_context import ForwardContext, Span
 from tpinfer.model.layers.base import (
@@ -28,6 +27,7 @@ from tpinfer.model.layers.base import (
 )
 from tpinfer.model.layers.divided_context import attend_together, whole_context
 from tpinfer.model.partition import Block, Sharding, Share
+from tpinfer.model.patching import internals, trials
 
 #: The name under which Transformers finds `_attend` and `_window`.
 IMPLEMENTATION = "tpinfer"

@@ -8,10 +8,10 @@ from torch import nn
 
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.errors import InputError
-from tpinfer.model import internals
 from tpinfer.model.cache import LayerCacheSpec
 from tpinfer.model.forward_context import ForwardContext
 from tpinfer.model.partition import Block, Sharding, Share
+from tpinfer.model.patching import internals
 
 #: A module's part of the model's `tp_plan`: for each child, "colwise" or "rowwise" in some form.
 ModulePlan = dict[str, str]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.kernels import Kernels, Weight
-from tpinfer.model import internals
 from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, local_width, mixes_features, refuse_to_cut
 from tpinfer.model.partition import Block, Sharding, Share, width_unit
+from tpinfer.model.patching import internals
 
 
 class Experts(LayerKind):

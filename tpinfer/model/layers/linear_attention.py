@@ -10,11 +10,11 @@ from transformers.activations import ACT2FN
 
 from tpinfer.kernels.attention import Paging
 from tpinfer.kernels.reference import DeltaTokens
-from tpinfer.model import internals
 from tpinfer.model.cache import LayerCacheSpec, StateSpec
 from tpinfer.model.forward_context import ForwardContext, Span
 from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, column_parallel
 from tpinfer.model.partition import Block, Sharding, Share
+from tpinfer.model.patching import internals
 
 
 class LinearAttention(LayerKind):

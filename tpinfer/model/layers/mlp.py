@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from tpinfer.model import internals
 from tpinfer.model.layers.base import (
     LayerKind,
     ModulePlan,
@@ -16,6 +15,7 @@ from tpinfer.model.layers.base import (
     row_parallel_child,
 )
 from tpinfer.model.partition import Block, Sharding, Share, width_unit
+from tpinfer.model.patching import internals
 
 
 class Mlp(LayerKind):

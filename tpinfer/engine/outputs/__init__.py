@@ -1,0 +1,1 @@
+"""From sampled tokens to text, tool calls and results."""

@@ -1,0 +1,1 @@
+"""Runs the vision tower and the model on this rank's device."""

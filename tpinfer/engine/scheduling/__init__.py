@@ -1,0 +1,1 @@
+"""Which tokens each step runs, and which pages hold them. Nothing here uses torch."""

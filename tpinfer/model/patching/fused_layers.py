@@ -1,0 +1,59 @@
+"""Swaps a model's own operations for tpinfer's kernels, one for one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from tpinfer.kernels import Kernels, Weight
+from tpinfer.model.extra.mtp import language_modules
+from tpinfer.model.layers import experts
+from tpinfer.model.patching import internals, trials
+
+
+def use_weight_kernels(model: Any, kernels: Kernels, every_linear: bool) -> None:
+    """Experts and packed layers always run on tpinfer's kernels; stock code cannot read the latter."""
+    for module in model.modules():
+        is_plain_linear = type(module) is nn.Linear  # a subclass has a forward of its own
+        if experts.is_experts(module):
+            experts.use_kernel(module, kernels)
+        elif is_plain_linear and (every_linear or hasattr(module, "weight_packing")):
+            module.forward = _linear(Weight.of(module), module.bias, kernels)
+
+
+def _linear(weight: Weight, bias: Tensor | None, kernels: Kernels) -> Callable[[Tensor], Tensor]:
+    base = kernels.linear(replace(weight, lora_a=None, lora_b=None), bias)
+    if weight.lora_a is None or weight.lora_b is None:
+        return base
+    narrow, widen = kernels.linear(Weight(weight.lora_a), None), kernels.linear(Weight(weight.lora_b), None)
+    return lambda x: base(x) + widen(narrow(x))
+
+
+def use_layer_kernels(model: Any, kernels: Kernels) -> None:
+    """For the language model's norms, rotations and routers."""
+    router_forms: dict[type, bool | None] = {}
+    for module in language_modules(model):
+        if (offset := trials.norm_offset(module)) is not None:
+            module.forward = kernels.rms_norm(module.weight.detach(), trials.norm_epsilon(module), offset)
+        elif hasattr(module, "is_causal"):
+            if trials.rotates_halves(internals.forward_globals(module).get("apply_rotary_pos_emb")):
+                internals.rebind_forward(module, {"apply_rotary_pos_emb": kernels.rope})
+        elif getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            module.rope_type = "default"  # within the context limit they never change, and checking reads the device
+        elif type(module).__name__.endswith("Router"):
+            if type(module) not in router_forms:
+                router_forms[type(module)] = trials.routing_sums_to_one(module)
+            sums_to_one = router_forms[type(module)]
+            if sums_to_one is not None and module.weight.dtype == model.get_input_embeddings().weight.dtype:
+                module.forward = _router(Weight.of(module), module.top_k, sums_to_one, kernels)
+
+
+def _router(weight: Weight, top_k: int, sums_to_one: bool, kernels: Kernels) -> Callable[[Tensor], tuple[Tensor, ...]]:
+    linear = kernels.linear(weight, None)
+
+    def route(x: Tensor) -> tuple[Tensor, ...]:
+        logits = linear(x.flatten(0, -2))
+        return logits, *kernels.route(logits, top_k, sums_to_one)
+
+    return route

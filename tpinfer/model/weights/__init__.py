@@ -1,0 +1,1 @@
+"""From files on the hub or on disk to this rank's tensors."""

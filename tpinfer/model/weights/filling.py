@@ -1,0 +1,150 @@
+"""Fills a rank's slices of one parameter from the checkpoint, packing them and applying an adapter on the way."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpinfer.kernels.attention import FP8_BYTES, LARGEST_FP8, as_cached
+from tpinfer.model.weights.adapter import LowRank
+from tpinfer.model.weights.holding import Holding
+from tpinfer.model.weights.quantization import tensors as quantised
+from tpinfer.model.weights.quantization.scheme import Scheme
+from tpinfer.model.weights.slices import SliceReader
+from tpinfer.model.weights.stored import Piece
+
+#: Elements that are widened to float32 at once, to be changed.
+STEP_ELEMENTS = 2**19
+
+
+class _Box(NamedTuple):
+    """A block of elements that the rank keeps and a piece covers: its index in the rank's tensor, and in the piece."""
+
+    here: tuple[Any, ...]
+    there: tuple[slice, ...]
+
+
+def fill(
+    tensors: dict[str, Tensor], holding: Holding, pieces: Sequence[Piece], change: LowRank | None, reader: SliceReader
+) -> None:
+    """`tensors` are those of `holding.tensors`."""
+    # Small, and so gathered on the host and sent once.
+    companions = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in holding.companions}
+    for piece in pieces:
+        if piece.scheme:
+            quantised.require_as_declared(piece, piece.scheme, reader)
+        for box in _boxes(holding, piece):
+            if piece.scheme:
+                _copy_packed(tensors["data"], companions, holding, piece, piece.scheme, box, reader)
+            elif holding.packing or change:
+                for rows in _few_rows(box, is_stack=holding.is_stack and piece.expert is None):
+                    _compute(tensors["data"], companions, holding, piece, rows, change, reader)
+            else:
+                for target, there in _contiguous(tensors["data"][box.here], box.there):
+                    reader.copy(target, piece.values, there)
+    if change and "lora_a" in companions:
+        companions["lora_a"] = torch.cat([change.a[..., own.start : own.stop] for own in holding.spans(-1)], -1)
+        companions["lora_b"] = torch.cat([change.b[..., own.start : own.stop, :] for own in holding.spans(-2)], -2)
+    for name, tensor in companions.items():
+        tensors[name].copy_(tensor)
+
+
+def _boxes(holding: Holding, piece: Piece) -> Iterator[_Box]:
+    lead = () if piece.expert is None else (piece.expert,)
+    choices = []
+    for axis, size in enumerate(piece.shape):
+        origin, pairs, offset = piece.first_row if axis == 0 else 0, [], 0
+        for span in holding.spans(axis + len(lead)):
+            start, stop = max(span.start, origin), min(span.stop, origin + size)
+            if start < stop:
+                shift = offset - span.start
+                pairs.append((slice(start + shift, stop + shift), slice(start - origin, stop - origin)))
+            offset += len(span)
+        choices.append(pairs)
+    for box in itertools.product(*choices):
+        yield _Box((*lead, *(here for here, _ in box)), tuple(there for _, there in box))
+
+
+def _contiguous(target: Tensor, there: tuple[slice, ...]) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
+    """The gate or up rows of every expert are not contiguous, but each expert's are."""
+    if target.is_contiguous():
+        yield target, there
+    else:
+        yield from ((expert, (slice(index, index + 1), *there[1:])) for index, expert in enumerate(target.split(1)))
+
+
+def _divided(span: slice, divisor: int) -> slice:
+    return slice(span.start // divisor, span.stop // divisor)
+
+
+def _copy_packed(
+    data: Tensor,
+    companions: dict[str, Tensor],
+    holding: Holding,
+    piece: Piece,
+    scheme: Scheme,
+    box: _Box,
+    reader: SliceReader,
+) -> None:
+    assert holding.packing
+    (*lead, rows, columns), (*_, stored_rows, stored_columns) = box.here, box.there
+    for target, there in _contiguous(data[(*lead, rows, _divided(columns, holding.packing.per_element))], box.there):
+        quantised.copy_values(target, piece, scheme, there, reader)
+    row_block, groups = holding.packing.row_block, slice(holding.groups.start, holding.groups.stop)
+    blocks = torch.arange(stored_rows.start, stored_rows.stop, row_block) // (scheme.block_rows or piece.shape[-2])
+    place = (*lead, _divided(rows, row_block))
+    companions["scales"][place] = quantised.read_scales(piece, reader)[..., groups].index_select(-2, blocks).float()
+    if scheme.has_zeros:
+        companions["zeros"][place] = quantised.read_zeros(piece, scheme, reader)[..., groups].index_select(-2, blocks)
+    if scheme.is_reordered and piece.column_groups:
+        part = piece.first_row // piece.shape[0]
+        companions["column_groups"][(*lead, part)] = reader.view(piece.column_groups, (stored_columns,))
+
+
+def _few_rows(box: _Box, is_stack: bool) -> Iterator[_Box]:
+    """Runs of rows. A stack of experts is taken one expert at a time."""
+    if is_stack:
+        for expert in range(box.there[0].stop):
+            for own in _few_rows(_Box((expert, *box.here[1:]), box.there[1:]), is_stack=False):
+                yield _Box(own.here, (slice(expert, expert + 1), *own.there))
+        return
+    first = len(box.here) - len(box.there)
+    (here, *rest), (there, *rest_there) = box.here[first:], box.there
+    step = max(1, STEP_ELEMENTS // math.prod(own.stop - own.start for own in rest))
+    for offset in range(0, here.stop - here.start, step):
+        count = min(step, here.stop - here.start - offset)
+        rows, stored_rows = (slice(own.start + offset, own.start + offset + count) for own in (here, there))
+        yield _Box((*box.here[:first], rows, *rest), (stored_rows, *rest_there))
+
+
+def _compute(
+    data: Tensor,
+    companions: dict[str, Tensor],
+    holding: Holding,
+    piece: Piece,
+    box: _Box,
+    change: LowRank | None,
+    reader: SliceReader,
+) -> None:
+    """For floats that are not simply copied. The box is within one matrix."""
+    there = box.there
+    if packing := holding.packing:  # whole groups, which may reach past the rank's own columns
+        there = (*there[:-1], slice(holding.groups.start * packing.group, holding.groups.stop * packing.group))
+    values = reader.view(piece.values, there).to(data.device).float()
+    if holding.is_stack and piece.expert is None:
+        values, there = values[0], there[1:]
+    if change:
+        rows = slice(piece.first_row + there[0].start, piece.first_row + there[0].stop)
+        values = values + change.at(box.here[0] if holding.is_stack else None, rows, there[1:], data.device)
+    if not packing:
+        data[box.here] = values.to(data.dtype)
+        return
+    groups = F.pad(values, (0, -values.shape[1] % packing.group)).unflatten(1, (-1, packing.group))
+    scales = groups.abs().amax(-1).div_(LARGEST_FP8).clamp_(min=torch.finfo(torch.float32).tiny)
+    levels = as_cached(groups / scales[..., None], FP8_BYTES).flatten(1)
+    data[box.here] = levels[:, packing.phase : packing.phase + holding.shape[-1]]
+    companions["scales"][box.here[:-1]] = scales.cpu()

@@ -1,0 +1,110 @@
+"""Builds this rank's share of a model and fills it, reading only that share from disk."""
+
+import math
+import mmap
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpinfer import log
+from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.partition import Part
+from tpinfer.model.patching import internals
+from tpinfer.model.patching.stage import empty_other_layers
+from tpinfer.model.weights.filling import fill
+from tpinfer.model.weights.holding import Holding
+from tpinfer.model.weights.slices import SliceReader
+
+#: In bytes: of each parameter, as CUDA's own allocator gives, and of its scales and their like.
+ALIGNMENT, COMPANION_ALIGNMENT = 256, 16
+#: Threads that read at once. One alone leaves the disk idle while it copies, and the processor while it waits.
+READERS = 4
+
+
+def load_share(blueprint: Blueprint, part: Part, device: torch.device) -> Any:
+    """The model with this rank's slices in place of whole parameters. `prepare_model` makes it usable."""
+    pieces, holdings, model = blueprint.pieces, blueprint.holdings(part), blueprint.build()
+    allocated = _allocate(holdings, device)
+    _fill_all(blueprint, holdings, allocated, device)
+    for name, holding in holdings.items():
+        for role, tensor in allocated[name].items():
+            internals.set_parameter(model, name if role == "data" else f"{name}_{role}", tensor)
+        if holding.packing:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), f"{leaf}_packing", holding.packing)
+    # What it lacks is empty, and of as many axes, since the patches tell modules apart by that.
+    for name in blueprint.shapes.keys() - holdings.keys():
+        shape, dtype = blueprint.shapes[name]
+        internals.set_parameter(model, name, torch.empty([0] * max(1, len(shape)), dtype=dtype))
+    for second, first in blueprint.tied.items():
+        internals.set_parameter(model, second, model.get_parameter(first))
+    if part.layers is not None:
+        empty_other_layers(model.get_submodule(blueprint.layer_list), part.layers)
+    for name, buffer in model.named_buffers():
+        if name in pieces:
+            buffer.copy_(SliceReader(torch.device("cpu")).view(pieces[name][0].values))
+    return model.to(device)
+
+
+def weight_bytes(model: torch.nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def _fill_all(
+    blueprint: Blueprint, holdings: dict[str, Holding], allocated: dict[str, dict[str, Tensor]], device: torch.device
+) -> None:
+    pieces, adapter, own = blueprint.pieces, blueprint.adapter, threading.local()
+
+    def start_reader() -> None:
+        torch.set_num_threads(1)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+
+    def fill_one(name: str) -> int:
+        own.reader = reader = getattr(own, "reader", None) or SliceReader(device)
+        fill(allocated[name], holdings[name], pieces[name], adapter.change(name, reader) if adapter else None, reader)
+        return holdings[name].bytes
+
+    reads_whole = any(pieces[name][0].values.make for name in holdings)
+    progress = log.Progress("Loading weights", sum(holding.bytes for holding in holdings.values()), "B")
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(1 if reads_whole else READERS, initializer=start_reader) as readers:
+            for size in readers.map(fill_one, holdings):
+                progress.advance(size)
+    finally:
+        torch.set_num_threads(threads)  # the readers' setting would hold for any later thread too
+        progress.close()
+
+
+def _allocate(holdings: dict[str, Holding], device: torch.device) -> dict[str, dict[str, Tensor]]:
+    """Each parameter's tensors, all in one region.
+
+    On a GPU that leaves torch's allocator nothing to round, where a tensor for each would lose hundreds of MiB.
+    Tensors of one kind stand together, so that the weights of neighbouring layers can be read as one matrix.
+    """
+    parts = [(name, role, spec) for name, holding in holdings.items() for role, spec in holding.tensors.items()]
+    parts.sort(key=lambda own: (own[1] != "data", own[1], len(own[2][0])))
+    spans, end = [], 0
+    for _, role, (shape, dtype) in parts:
+        start = end + -end % (ALIGNMENT if role == "data" else COMPANION_ALIGNMENT)
+        end = start + math.prod(shape) * dtype.itemsize
+        spans.append(slice(start, end))
+    region = _host_region(end) if device.type == "cpu" else torch.empty(end, dtype=torch.uint8, device=device)
+    allocated: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for (name, role, (shape, dtype)), span in zip(parts, spans):
+        allocated[name][role] = region[span].view(dtype).view(shape)
+    return allocated
+
+
+def _host_region(size: int) -> Tensor:
+    """In huge pages, which fill sooner and stream faster than small ones."""
+    region = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel built without them
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=torch.uint8)

@@ -1,0 +1,186 @@
+"""Each tool's `quantization_config`, read into schemes."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tpinfer.kernels.weights import INT4_PER_WORD
+from tpinfer.model.weights.quantization.scheme import Quantization, Scheme, Storage, integer_scheme, refuse
+
+Settings = Mapping[str, Any]
+WIDE_ACTIVATIONS = "The checkpoint also quantises activations. tpinfer keeps those in --dtype, which is more exact."
+
+
+def _is_listed(name: str, listed: Iterable[str] | None) -> bool:
+    """By a run of whole parts of the name. Tools write names from before Transformers moved a model's modules."""
+    return any(f".{_local(entry)}." in f".{name}." for entry in listed or ())
+
+
+def _local(name: str) -> str:
+    return re.sub(r"^((model|language_model)\.)+", "", name)
+
+
+def _fp8_scheme(method: str, block_rows: int, group: int) -> Scheme:
+    if group % INT4_PER_WORD:
+        refuse(f"{method} in blocks of {group} columns")
+    return Scheme("fp8", "bytes", block_rows, group)
+
+
+class _Uniform(Quantization):
+    """One scheme for the decoder's layers, but for a list of modules."""
+
+    only: Scheme
+
+    def __init__(self, settings: Settings) -> None:
+        self.skipped = [*(settings.get("modules_to_not_convert") or []), *(settings.get("ignored_layers") or [])]
+
+    def scheme(self, name: str) -> Scheme:
+        return self.only
+
+    def packs(self, name: str, is_in_decoder: bool) -> bool:
+        return is_in_decoder and not _is_listed(name, self.skipped)
+
+
+class Fp8(_Uniform):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if settings.get("fmt", "e4m3") != "e4m3":
+            refuse("fp8 with E5M2 values")
+        self.only = _fp8_scheme("fp8", *(settings.get("weight_block_size") or (0, 0)))
+        self.remark = WIDE_ACTIVATIONS if settings.get("activation_scheme") == "static" else None
+
+
+class Awq(_Uniform):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if (version := str(settings.get("version") or settings.get("format") or "gemm").lower()) != "gemm":
+            refuse(f"awq in the {version} layout")
+        has_zeros = settings.get("zero_point", True)
+        self.only = integer_scheme(
+            "awq", "awq", settings.get("bits", 4), settings.get("group_size", 128), has_zeros=has_zeros
+        )
+
+
+class Gptq(_Uniform):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        #: A pattern with "-:" before it leaves modules in floats. Any other gives them settings of their own.
+        self.dynamic: Mapping[str, Settings] = settings.get("dynamic") or {}
+        self.scheme("")
+
+    def scheme(self, name: str) -> Scheme:
+        overrides = (own for pattern, own in self.dynamic.items() if re.match(pattern.removeprefix("+:"), name))
+        own = {**self.settings, **next(overrides, {})}
+        if (storage := own.get("checkpoint_format") or own.get("format") or "gptq") not in ("gptq", "gptq_v2"):
+            refuse(f"gptq in the {storage} layout")
+        group = own.get("group_size", 128)
+        is_reordered = bool(own.get("desc_act")) and group > 0
+        return integer_scheme(
+            "gptq", storage, own.get("bits"), group, has_zeros=not own.get("sym", True), is_reordered=is_reordered
+        )
+
+    def packs(self, name: str, is_in_decoder: bool) -> bool:
+        if name.endswith("lm_head"):
+            return bool(self.settings.get("lm_head"))
+        is_excepted = any(re.search(pattern[2:], name) for pattern in self.dynamic if pattern.startswith("-:"))
+        named = [own for group in self.settings.get("modules_in_block_to_quantize") or () for own in group]
+        return super().packs(name, is_in_decoder) and not is_excepted and (not named or _is_listed(name, named))
+
+
+class AutoRound(Quantization):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        blocks = settings.get("block_name_to_quantize") or []
+        self.blocks = blocks.split(",") if isinstance(blocks, str) else blocks
+        if settings.get("rotation_config") or (settings.get("act_bits") or 16) < 16:
+            refuse("auto-round with rotations or quantised activations")
+        self.scheme("")
+
+    def _exception(self, name: str) -> Settings | None:
+        for pattern, own in (self.settings.get("extra_config") or {}).items():
+            if _is_listed(name, [pattern]) or (".*" in pattern and re.search(pattern, name)):
+                return dict(own)
+        return None
+
+    def scheme(self, name: str) -> Scheme:
+        own = {**self.settings, **(self._exception(name) or {})}
+        if own.get("data_type", "int") not in ("int", "int_sym", "int_asym"):
+            refuse(f"auto-round's {own['data_type']}")
+        packing = own.get("packing_format") or own.get("backend") or "auto_round:auto_gptq"
+        is_first_gptq = "gptq" in packing and "gptqmodel" not in packing
+        storage: Storage = "awq" if "awq" in packing else "gptq" if is_first_gptq else "gptq_v2"
+        has_zeros = not own.get("sym", True)
+        return integer_scheme("auto-round", storage, own.get("bits"), own.get("group_size", 128), has_zeros=has_zeros)
+
+    def packs(self, name: str, is_in_decoder: bool) -> bool:
+        if (own := self._exception(name)) is not None:
+            return bool(own.get("bits", self.settings["bits"]) < 16)
+        return _is_listed(name, self.blocks) if self.blocks else is_in_decoder
+
+
+class CompressedTensors(Quantization):
+    def __init__(self, settings: Settings) -> None:
+        if settings.get("sparsity_config") or settings.get("transform_config"):
+            refuse("compressed-tensors with sparsity or transforms")
+        groups = [own for own in (settings.get("config_groups") or {}).values() if own.get("weights")]
+        if not groups:
+            refuse("compressed-tensors, with no scheme for weights")
+        self.ignored = settings.get("ignore") or []
+        self.schemes = [(own["targets"], _compressed_scheme(own, settings.get("format"))) for own in groups]
+        if settings.get("kv_cache_scheme") or any(own.get("input_activations") for own in groups):
+            self.remark = WIDE_ACTIVATIONS
+
+    def scheme(self, name: str) -> Scheme:
+        return self._targeting(name) or self.schemes[0][1]
+
+    def packs(self, name: str, is_in_decoder: bool) -> bool:
+        return self._targeting(name) is not None and not _matches(name, self.ignored)
+
+    def _targeting(self, name: str) -> Scheme | None:
+        """A group that names the module wins over one for every linear layer."""
+        by_name = [scheme for targets, scheme in self.schemes if _matches(name, targets)]
+        by_class = [scheme for targets, scheme in self.schemes if "Linear" in targets]
+        return next(iter(by_name + by_class), None)
+
+
+def _matches(name: str, targets: Iterable[str]) -> bool:
+    def is_match(target: str) -> bool:
+        if target.startswith("re:"):
+            return any(re.match(target[3:], own) for own in (name, _local(name)))
+        return _local(target) == _local(name)
+
+    return any(map(is_match, targets))
+
+
+def _compressed_scheme(group: Settings, usual_format: str | None) -> Scheme:
+    weights, format = group["weights"], group.get("format") or usual_format
+    strategy, bits = weights.get("strategy") or "tensor", weights.get("num_bits")
+    covered = {
+        "tensor": (0, 0),
+        "channel": (1, 0),
+        "group": (1, weights.get("group_size")),
+        "block": tuple(weights.get("block_structure") or ()),
+    }
+    if strategy not in covered or format not in (
+        "pack-quantized",
+        "float-quantized",
+        "int-quantized",
+        "naive-quantized",
+    ):
+        refuse(f"compressed-tensors in the {format} format, by {strategy}")
+    block_rows, columns = covered[strategy]
+    if weights.get("type") == "float":
+        if bits != 8:
+            refuse(f"compressed-tensors with {bits}-bit floats")
+        return _fp8_scheme("compressed-tensors", block_rows, columns)
+    if block_rows != 1:
+        refuse(f"compressed-tensors with integers scaled by {strategy}")
+    return integer_scheme(
+        "compressed-tensors",
+        "words" if format == "pack-quantized" else "bytes",
+        bits,
+        columns,
+        has_zeros=not weights.get("symmetric", True),
+        is_reordered=weights.get("actorder") in ("group", "dynamic", True),
+    )
