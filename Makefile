@@ -26,7 +26,7 @@ card-check: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 tests/card
 
 census: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest tests/census
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --timeout 1800 tests/census
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.common import GRANITE, MIB, table
 from tests.support.engines import family_of
-from tpinfer.model.partition import Part
+from tpinfer.model.partition import ModelPart
 from tpinfer.model.weights import hub, load
 
 ROUNDS, PIECE = 3, 16 * MIB
@@ -38,7 +38,7 @@ def read_directly(files):
 
 def load_with(readers):
     load.READERS = readers
-    load.load_share(blueprint, Part(), torch.device("cpu"))
+    load.load_shard(blueprint, ModelPart(), torch.device("cpu"))
 
 
 blueprint, readers = family_of(GRANITE).blueprint, load.READERS

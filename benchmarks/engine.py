@@ -62,7 +62,7 @@ class Bench:
             ("64 rows in 16,384 tokens", GRANITE, riddles, {"max_total_tokens": 16_384}, {"max_tokens": 8192}),
         ):
             with library.Engine(model, **options) as engine:
-                running, held = self._watch(engine._client.role.core.scheduler)
+                running, held = self._watch(engine._ranks.client.role.core.scheduler)
                 results = engine.generate_many(conversations, temperature=0, **sampling)
             rows.append([label, results[0].prompt_tokens, max(running), max(held)])
         table(["", "tokens in a prompt", "most running together", "most tokens held"], rows)

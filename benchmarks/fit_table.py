@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.common import table
 from tests.support.engines import family_of
 from tpinfer.log import GIB
-from tpinfer.model.partition import Part, most_ranks
+from tpinfer.model.partition import ModelPart, most_ranks
 from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.case import Case
 from tpinfer.planner.target import Target
@@ -31,6 +31,6 @@ def fewest(family, gib):
 rows = []
 for name in sys.argv[1:]:
     family = family_of(name, dtype="bfloat16")
-    weights = sum(holding.bytes for holding in family.blueprint.holdings(Part()).values())
+    weights = sum(holding.bytes for holding in family.blueprint.holdings(ModelPart()).values())
     rows.append([Path(name).name, f"{weights / GIB:.0f} GiB", *(fewest(family, gib) for gib in CARDS.values())])
 table(["model", "weights", *CARDS], rows)

@@ -12,7 +12,7 @@ from benchmarks import real_widths
 from benchmarks.common import GRANITE, MIB, SMOLVLM, measure, mib, on_ranks, table, tpinfer
 from tests.support import clips, oracle, standins
 from tests.support.engines import family_of
-from tpinfer.model.partition import Part
+from tpinfer.model.partition import ModelPart
 
 #: Growth is counted from just before the load, so that the interpreter and its libraries are left out.
 LOAD = """
@@ -31,7 +31,7 @@ def loading(folder):
     model, rows = real_widths.write(folder / "load", *real_widths.qwen3_vl_30b(3)), []
     standins.edit_tensors(model, standins.fused_transposed)
     (folder / "load.py").write_text(LOAD)
-    whole = {name: holding.bytes for name, holding in family_of(model).blueprint.holdings(Part()).items()}
+    whole = {name: holding.bytes for name, holding in family_of(model).blueprint.holdings(ModelPart()).items()}
     vision = sum(size for name, size in whole.items() if ".visual." in name)
     for ranks in (2, 3, 8):
         weights, peak = map(max, zip(*measure(on_ranks(ranks, folder / "load.py", model)).result["ranks"]))

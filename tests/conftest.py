@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 
 import pytest
@@ -18,6 +19,16 @@ disable_progress_bar()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def ordinary_scheduling():
+    """Ranks that are forked from a real-time worker would starve the whole machine."""
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    yield
+    after = os.sched_getscheduler(0), os.sched_getparam(0)
+    os.sched_setscheduler(0, *before)
+    assert after == before, "the test has changed its worker's scheduling"
 
 
 @pytest.fixture(scope="session")

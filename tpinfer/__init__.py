@@ -3,14 +3,27 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tpinfer.errors import DoesNotFit, InputError, Stopped, TpinferError
+from tpinfer.errors import ContextTooLong, DoesNotFit, InputError, OutOfMemory, OutOfResources, Stopped, TpinferError
 
 if TYPE_CHECKING:
     from tpinfer.engine.engine import Engine
     from tpinfer.engine.load_model import load_model
     from tpinfer.engine.outputs.results import Answer, Delta, Result
 
-__all__ = ["Answer", "Delta", "DoesNotFit", "Engine", "InputError", "Result", "Stopped", "TpinferError", "load_model"]
+__all__ = [
+    "Answer",
+    "ContextTooLong",
+    "Delta",
+    "DoesNotFit",
+    "Engine",
+    "InputError",
+    "OutOfMemory",
+    "OutOfResources",
+    "Result",
+    "Stopped",
+    "TpinferError",
+    "load_model",
+]
 
 _LAZY = {
     "Engine": "engine",

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from tpinfer.errors import TpinferError, first_line
@@ -14,6 +15,9 @@ from tpinfer.errors import TpinferError, first_line
 KERNELS = Path(__file__).with_name("kernels")
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi")
 THIS_MACHINE = ("-march=native",)
+#: More than the built library takes.
+LIBRARY_BYTES = 2**20
+DIGEST_BYTES = 32
 #: Arguments of each function: p a pointer, l a long, f a float.
 SIGNATURES = {
     "set_threads": "l",
@@ -53,18 +57,50 @@ def _compiled(target: tuple[str, ...]) -> Path:
         macros = sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())
         sources = [_source().encode(), *map(Path.read_bytes, sorted(KERNELS.glob("*.[ch]")))]
         key = hashlib.sha256(b"".join([*macros, *sources])).hexdigest()
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpinfer"
-        built = cache / f"native-{key[:20]}.so"
-        if not built.exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cache) as folder:
-                Path(folder, "all.c").write_text(_source())
-                _run([*command, f"-I{KERNELS}", f"{folder}/all.c", "-lm", "-o", f"{folder}/native.so"])
-                os.replace(f"{folder}/native.so", built)
+        built = _cache_folder() / f"native-{key[:20]}.so"
+        if not _is_whole(built):
+            _build(command, built)
     except OSError as error:
         cause = f"no C compiler `{command[0]}`" if error.filename == command[0] else first_line(error)
         raise Unavailable(cause) from None
     return built
+
+
+def _cache_folder() -> Path:
+    """Return the user's cache or, if a library cannot be written there and run, a private folder in TMPDIR."""
+    with suppress(OSError, RuntimeError):  # the second is for a user with no home
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpinfer"
+        folder.mkdir(parents=True, exist_ok=True)
+        space = os.statvfs(folder)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            os.posix_fallocate(trial.fileno(), 0, LIBRARY_BYTES)  # it fails on a full disk, or past a quota
+        if not space.f_flag & os.ST_NOEXEC:
+            return folder
+    folder = Path(tempfile.gettempdir(), f"tpinfer-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise Unavailable(f"the home folder cannot hold the kernels, and others can write to {folder}")
+    return folder
+
+
+def _is_whole(library: Path) -> bool:
+    """A library ends with its own digest, which the loader ignores. Loading one that is cut short would crash."""
+    with suppress(OSError):
+        content = library.read_bytes()
+        return hashlib.sha256(content[:-DIGEST_BYTES]).digest() == content[-DIGEST_BYTES:]
+    return False
+
+
+def _build(command: list[str], library: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        source = Path(folder, "all.c")
+        output = Path(folder, "native.so")
+        source.write_text(_source())
+        _run([*command, f"-I{KERNELS}", str(source), "-lm", "-o", str(output)])
+        content = output.read_bytes()
+        output.write_bytes(content + hashlib.sha256(content).digest())
+        output.replace(library)
 
 
 def _source() -> str:

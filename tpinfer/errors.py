@@ -1,11 +1,27 @@
-"""Failures that a user can act on, and the exit code of each."""
+"""Failures that a user can act on, and the exit code of each.
 
+An error's class says whose fault it is, and its fields hold the details. No front end has to read a message.
+"""
+
+import copy
+import errno
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 EXIT_ROWS_FAILED = 4
 EXIT_DISAGREES = 5
+
+#: Errors of the operating system that say nothing about the input, each with its remedy.
+SHORTAGES = {
+    errno.EMFILE: "Raise the limit with `ulimit -n`.",
+    errno.ENFILE: "The host has too many files open.",
+    errno.ENOSPC: "Free some space in TMPDIR, or point it at a larger disk.",
+    errno.EDQUOT: "Free some space in TMPDIR, or point it at a larger disk.",
+    errno.ENOMEM: "The host is out of memory.",
+}
 
 
 class TpinferError(Exception):
@@ -15,17 +31,44 @@ class TpinferError(Exception):
     #: True when every rank is raising this same error, so that they are still in step.
     shared = False
 
+    def reworded(self, message: str) -> Self:
+        """Return the same error, with its class and its fields, under another message."""
+        error = copy.copy(self)
+        error.args = (message,)
+        return error
+
 
 class InputError(TpinferError, ValueError):
-    """A flag, file, message or model that cannot be used."""
+    """A flag, file, message or model that cannot be used. `option` names the option at fault, if there is one."""
 
     exit_code = 2
 
+    def __init__(self, *args: object, option: str | None = None) -> None:
+        super().__init__(*args)
+        self.option = option
+
 
 class DoesNotFit(TpinferError):
-    """The job needs more memory or context than there is."""
+    """The job needs more memory or context than there is. The figures are in bytes, where they are known."""
 
     exit_code = 3
+
+    def __init__(self, *args: object, needed: int | None = None, available: int | None = None) -> None:
+        super().__init__(*args)
+        self.needed = needed
+        self.available = available
+
+
+class ContextTooLong(DoesNotFit):
+    """The prompt leaves no room for an answer. The figures are in tokens."""
+
+
+class OutOfMemory(DoesNotFit):
+    """An allocation failed, although the plan said that the job fits. Trying again may work."""
+
+
+class OutOfResources(TpinferError):
+    """The host ran short of files, disk or memory while it read an input. Trying again may work."""
 
 
 class Stopped(TpinferError):
@@ -47,18 +90,34 @@ def first_line(error: BaseException) -> str:
 
 
 def explained(error: BaseException) -> TpinferError:
-    """Any error as one of tpinfer's, which can be sent to the other ranks and shown in a line."""
+    """Return any error as one of tpinfer's, which can be sent to the other ranks and shown in a line."""
     if isinstance(error, TpinferError):
         return error
     return TpinferError(f"{type(error).__name__}: {first_line(error)} (--verbose shows where)")
 
 
+def shortage_behind(error: BaseException) -> str | None:
+    """Say what the host ran short of, if that caused the error or any error that led to it."""
+    cause: BaseException | None = error
+    while cause:
+        number = errno.ENOMEM if isinstance(cause, MemoryError) else getattr(cause, "errno", None)
+        if number in SHORTAGES:
+            return f"{os.strerror(number)}. {SHORTAGES[number]}"
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Whatever a library raises over one input is that input's error, so that it cannot stop a whole batch."""
+    """Turn whatever a library raises over one input into that input's error, so that it cannot stop a whole batch."""
     try:
         yield
-    except TpinferError:
-        raise
     except Exception as error:
+        if isinstance(error, TpinferError) and not isinstance(error, InputError):
+            raise
+        shortage = shortage_behind(error)
+        if shortage:
+            raise OutOfResources(f"{name} could not be read: {shortage}") from error
+        if isinstance(error, InputError):
+            raise
         raise InputError(f"{name} could not be read: {type(error).__name__}: {first_line(error)}") from error

@@ -16,6 +16,8 @@ from tpinfer.place import current_place
 GIB = 2**30
 MIB = 2**20
 LOG_INTERVAL = 10.0
+#: Of the notes for one of a server's clients.
+MOST_COLLECTED = 20
 CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 T = TypeVar("T")
 
@@ -46,10 +48,16 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    if (notes := _collected.get()) is not None:
-        notes[text] = None
-    elif _speaks():
+    notes = _collected.get()
+    if notes is None and _speaks():
         say(text)
+    elif notes is not None:
+        notes[text if len(notes) < MOST_COLLECTED else "There are more notes than these."] = None
+
+
+def has_collected_enough() -> bool:
+    """Whether further notes would be left out, so that none need be worked out."""
+    return len(_collected.get() or ()) > MOST_COLLECTED
 
 
 def note_once(text: str) -> None:
@@ -81,7 +89,8 @@ def detail(text: str) -> None:
 def lap(what: str) -> None:
     """Under --verbose, the time since the last lap, or since tpinfer was imported."""
     global _lap_started
-    started, _lap_started = _lap_started, time.monotonic()
+    started = _lap_started
+    _lap_started = time.monotonic()
     detail(f"{what}: {_lap_started - started:.2f} s")
 
 
@@ -98,7 +107,9 @@ class Progress:
 
     def __init__(self, label: str, total: int, unit: str, shown: bool = True) -> None:
         self.style: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": total >= 10_000}
-        self.label, self.done, self.shown = label, 0, shown
+        self.label = label
+        self.done = 0
+        self.shown = shown
         self.started = self.logged = time.monotonic()
         self.bar = None
         if shown and shows_bars():
@@ -125,7 +136,9 @@ class Tally:
     """Progress through an unknown total. It is silent for the first few seconds."""
 
     def __init__(self, label: str, unit: str) -> None:
-        self.label, self.unit, self.done = label, unit, 0
+        self.label = label
+        self.unit = unit
+        self.done = 0
         self.due = time.monotonic() + LOG_INTERVAL / 3
 
     def counting(self, items: Iterable[T]) -> Iterator[T]:

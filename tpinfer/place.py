@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from tpinfer.errors import InputError
 
+#: Names a listening socket that rank 0 has inherited, at which the ranks are to meet.
+LISTENER_VARIABLE = "TPINFER_LISTENER_FD"
+
 
 @dataclass(frozen=True)
 class Place:
@@ -36,10 +39,12 @@ def in_pod() -> bool:
 def current_place() -> Place:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        rank = int(env["RANK"])
+        size = int(env["WORLD_SIZE"])
         if "LOCAL_RANK" not in env and in_pod():
             return Place(rank, size)
-        local_rank, local_size = int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+        local_rank = int(env.get("LOCAL_RANK", rank))
+        local_size = int(env.get("LOCAL_WORLD_SIZE", size))
         if not local_rank and int(env.get("GROUP_WORLD_SIZE", 0)) * local_size == size:
             local_rank = rank % local_size  # with --virtual-local-rank, torchrun tells every rank that it is the first
         return Place(rank, size, local_rank, local_size)
@@ -57,7 +62,8 @@ def tasks_per_node(text: str) -> list[int]:
 def meeting_point() -> tuple[str, int]:
     """The host and port at which the ranks find each other."""
     env = os.environ
-    host, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
+    host = env.get("MASTER_ADDR")
+    port = env.get("MASTER_PORT")
     if under_srun():
         # A node's SLURM name need not resolve; its NodeAddr does, since SLURM itself connects to it.
         if not host:

@@ -98,7 +98,7 @@ def follow_up_and_crowd(folder, first, conversations):
         return (
             [result.to_dict() for result in results],
             stream.replays,
-            engine._client.role.core.scheduler.num_preemptions,
+            engine._ranks.client.role.core.scheduler.num_preemptions,
         )
 
 

@@ -22,7 +22,14 @@ def fail_at_two_sequences():
 
     CudaRecorder.record = failing
     # Both rows start at one step, or the first could record its own graph before the failure.
-    Inbox._wait = lambda inbox: until(lambda: inbox.group.rank or len(inbox) == 2)
+    take = Inbox.take
+
+    def take_both(inbox, wait_seconds):
+        until(lambda: inbox.group.rank or len(inbox.commands) == 2)
+        Inbox.take = take
+        return take(inbox, wait_seconds)
+
+    Inbox.take = take_both
 
 
 def test_a_size_that_one_rank_cannot_record_leaves_the_other_sizes_their_graphs(standin, tmp_path):

@@ -15,7 +15,7 @@ from tests.support import clips, oracle, standins
 from tests.support.all_standins import STANDINS, WITH_PICTURES, WITH_VIDEO
 from tests.support.engines import GREEDY, family_of, forced_logits, prompt_of
 from tests.support.ranks import Job
-from tpinfer.model.patching import internals
+from tpinfer.model.coupling import internals
 from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.case import Case
 from tpinfer.planner.target import Target

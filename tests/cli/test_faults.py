@@ -67,8 +67,8 @@ def hang_in_the_first_collective():
 
 
 def load_slowly():
-    load = loading.load_share
-    on_rank_one(loading, "load_share", lambda *args: time.sleep(2 * TIMEOUT) or load(*args))
+    load = loading.load_shard
+    on_rank_one(loading, "load_shard", lambda *args: time.sleep(2 * TIMEOUT) or load(*args))
 
 
 def test_a_rank_that_raises_gives_its_host_and_the_real_cause(moe):

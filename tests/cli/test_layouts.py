@@ -79,7 +79,7 @@ def test_a_chats_second_turn_finds_its_first_and_is_told_of_the_idle_replica(dee
 
 
 def spoil_the_last_ranks_experts():
-    load = loading.load_share
+    load = loading.load_shard
 
     def spoiled(*args):
         model = load(*args)
@@ -87,7 +87,7 @@ def spoil_the_last_ranks_experts():
             model.get_decoder().layers[1].mlp.experts.down_proj.neg_()
         return model
 
-    loading.load_share = spoiled
+    loading.load_shard = spoiled
 
 
 def test_verify_checks_every_stage_of_every_replica(deep):

@@ -7,13 +7,13 @@ import threading
 from tests.support import oracle
 from tests.support.ranks import run, until
 from tpinfer.cli import head_start
-from tpinfer.engine import client
+from tpinfer.engine.running import starting
 from tpinfer.families.qwen import QwenEncoder
 from tpinfer.options import ModelOptions
 
 
 def load_only_once_frames_are_decoded():
-    pixels, load, decoded = QwenEncoder.pixels, client.load_weights, threading.Event()
+    pixels, load, decoded = QwenEncoder.pixels, starting.load_weights, threading.Event()
 
     def noting(*args):
         os.write(2, b"[decoding]")
@@ -22,7 +22,7 @@ def load_only_once_frames_are_decoded():
             yield piece
 
     QwenEncoder.pixels = noting
-    client.load_weights = lambda setup: decoded.wait(30) and load(setup)
+    starting.load_weights = lambda setup: decoded.wait(30) and load(setup)
 
 
 def test_each_rank_decodes_its_first_frames_once_while_loading_and_verbose_gives_the_times(moe, clip):

@@ -54,7 +54,7 @@ def many(folder):
         assert [delta.token_id for delta in deltas] == results[0].token_ids[:6]
         assert [delta.logprob for delta in deltas] == deltas[-1].result.logprobs
         assert engine.tokenizer.decode(results[0].token_ids, skip_special_tokens=True).strip() == results[0].text
-        assert not engine._client.role.core.generations
+        assert not engine._ranks.client.role.core.generations
     return results
 
 

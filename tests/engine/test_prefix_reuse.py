@@ -66,7 +66,7 @@ def answer_in_pools(folder, conversations):
     for options in ({"max_num_seqs": 1}, {"max_total_tokens": 200, "max_num_batched_tokens": 40}):
         with tpinfer.Engine(folder, **options) as engine:
             results = engine.generate_many(conversations, temperature=1.3, seed=7, max_tokens=70, ignore_eos=True)
-            scheduler, cache = engine._client.role.core.scheduler, engine.runner.cache
+            scheduler, cache = engine._ranks.client.role.core.scheduler, engine.runner.cache
             assert cache.bytes == cache.spec.bytes(cache.num_pages * cache.spec.page_size)
             answers.append(([result.to_dict() for result in results], scheduler.num_preemptions, cache.num_pages))
     return answers

@@ -15,8 +15,8 @@ import tpinfer
 from tests.support import oracle
 from tests.support.engines import GREEDY, family_of, sizes
 from tests.support.ranks import on_ranks, run
+from tpinfer.engine import drafting
 from tpinfer.engine.generation import Generation
-from tpinfer.engine.sampling import drafting
 
 LONG = GREEDY | {"max_tokens": 30}
 SCHEMA = {"type": "array", "items": {"enum": ["aaaaaaaaaaaa", "abababababab"]}, "minItems": 3, "maxItems": 3}

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from tests.support.engines import family_of, prompt_of
-from tpinfer.engine.inputs.requests import Request
 from tpinfer.engine.outputs.transcript import Transcript
+from tpinfer.engine.request import Request
 from tpinfer.options import Sampling
 
 PARAMETERS = {"city": {"type": "string"}, "days": {"type": "integer"}, "tags": {"type": "array"}}
@@ -24,7 +24,7 @@ def transcribe(moe):
     def run(generated, thinking=False, tools=None, **sampling):
         prompt = prompt_of(family, "Hi")
         object.__setattr__(prompt, "thinking", thinking)
-        transcript = Transcript(family.prompter, Request(prompt, None, Sampling(**sampling), 0, 0, False, tools=tools))
+        transcript = Transcript(family.prompter, Request(prompt, None, Sampling(**sampling), None, False, tools=tools))
         ids, deltas = family.prompter.tokenizer.encode(generated), []
         for count, token in enumerate(ids, 1):
             deltas.append(transcript.add(token, last=count == len(ids)))

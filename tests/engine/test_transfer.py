@@ -5,7 +5,7 @@ from tpinfer.media.source import Source
 
 
 def test_a_download_stays_whole_while_it_arrives_again_for_another_request():
-    source = Source("http://host/clip.mp4", "digest")
+    source = Source("http://host/clip.mp4", "digest", size=12)
     wire, seen = [b"first ", b"second", b""] * 2, []
 
     def read():

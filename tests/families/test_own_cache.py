@@ -6,7 +6,7 @@ import tpinfer
 from tests.support import oracle
 from tests.support.engines import GREEDY, family_of
 from tests.support.ranks import on_ranks, run
-from tpinfer.model.partition import Part
+from tpinfer.model.partition import ModelPart
 
 #: For each, a parameter that is hard to cut.
 CUT = {
@@ -41,7 +41,7 @@ def answers(standin):
 def test_requests_that_run_together_on_three_ranks_give_stocks_answers(name, answers, standin):
     for question, result in zip(CROWD, answers[name], strict=True):
         oracle.assert_same(result, oracle.answer(standin(name), oracle.ask(question), result))
-    assert family_of(standin(name)).blueprint.holdings(Part(3, 0))[CUT[name]].cut
+    assert family_of(standin(name)).blueprint.holdings(ModelPart(3, 0))[CUT[name]].cut
 
 
 def cached_elements(folder):

@@ -10,7 +10,7 @@ from tests.support import oracle, quantisers, standins
 from tests.support.engines import answer_all, family_of, whole_weights
 from tests.support.ranks import on_ranks, run
 from tpinfer.errors import InputError
-from tpinfer.model.partition import Part
+from tpinfer.model.partition import ModelPart
 
 #: Thirds of these widths miss the edges of groups.
 SIZES = {"hidden_size": 128, "num_attention_heads": 8, "moe_intermediate_size": 256, "num_experts": 3}
@@ -55,7 +55,10 @@ def test_each_format_equals_its_tools_own_unpacking_on_any_rank_count(form, chec
 def test_the_config_alone_gives_the_exact_bytes(form, checkpoints, answers, source, tmp_path):
     shutil.copy(checkpoints[form][0] / "config.json", tmp_path)
     planned, floats = (
-        [sum(own.bytes for own in family_of(folder).blueprint.holdings(Part(3, rank)).values()) for rank in range(3)]
+        [
+            sum(own.bytes for own in family_of(folder).blueprint.holdings(ModelPart(3, rank)).values())
+            for rank in range(3)
+        ]
         for folder in (tmp_path, source)
     )
     assert [rank["weight_bytes"] for rank in answers(3)[form]["ranks"]] == planned

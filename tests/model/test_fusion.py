@@ -12,7 +12,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from tpinfer.kernels.weights import Weight, stacked
-from tpinfer.model.patching import fused_step, internals, trials
+from tpinfer.model.coupling import internals, trials
+from tpinfer.model.patching import fused_step
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 

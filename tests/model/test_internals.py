@@ -4,7 +4,7 @@ import torch
 
 from tests.support import oracle
 from tests.support.engines import family_of
-from tpinfer.model.patching import internals
+from tpinfer.model.coupling import internals
 
 
 def test_an_empty_model_has_no_weights_and_stocks_buffers(moe):

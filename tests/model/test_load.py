@@ -9,28 +9,28 @@ from tests.support import oracle, standins
 from tests.support.engines import answer_all, family_of
 from tests.support.ranks import on_ranks
 from tpinfer.errors import InputError
-from tpinfer.model.partition import Part
+from tpinfer.model.load import load_shard, weight_bytes
+from tpinfer.model.partition import ModelPart
 from tpinfer.model.weights import slices
-from tpinfer.model.weights.load import load_share, weight_bytes
 from tpinfer.options import EngineOptions
 
 CPU = torch.device("cpu")
 GATE_UP = "model.language_model.layers.1.mlp.experts.gate_up_proj"
 
 
-def share(folder, ranks=3, rank=1):
+def shard(folder, ranks=3, rank=1):
     blueprint = family_of(folder).blueprint
     blueprint.untie_if_different()
-    return load_share(blueprint, Part(ranks, rank), CPU)
+    return load_shard(blueprint, ModelPart(ranks, rank), CPU)
 
 
 @pytest.mark.parametrize("width", [144, 32, 64], ids=["all different", "gate_up square", "down square"])
 def test_both_expert_layouts_load_the_same_slices(width, tmp_path, monkeypatch):
     monkeypatch.setattr(slices, "STEP_BYTES", 100_000)
     standins.write(tmp_path, *standins.qwen3_vl_moe(moe_intermediate_size=width, num_experts=8))
-    whole, saved = load_file(tmp_path / "model.safetensors")[GATE_UP], share(tmp_path, 2, 1).state_dict()
+    whole, saved = load_file(tmp_path / "model.safetensors")[GATE_UP], shard(tmp_path, 2, 1).state_dict()
     standins.edit_tensors(tmp_path, standins.fused_transposed)
-    torch.testing.assert_close(share(tmp_path, 2, 1).state_dict(), saved, rtol=0, atol=0)
+    torch.testing.assert_close(shard(tmp_path, 2, 1).state_dict(), saved, rtol=0, atol=0)
     own = 80 if width == 144 else width // 2  # nine units of 16: in the second layer rank 1 has the first five
     start = 0 if width == 144 else width // 2
     assert torch.equal(
@@ -72,22 +72,22 @@ def test_a_checkpoint_that_does_not_match_is_an_error(name, change, message, cop
     folder = copy_of(name)
     standins.edit_tensors(folder, change)
     with pytest.raises(InputError, match=message):
-        share(folder)
+        shard(folder)
 
 
 def test_a_cut_off_file_is_an_error(copy_of):
     file = copy_of("llama") / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(InputError, match="damaged or incomplete"):
-        share(file.parent)
+        shard(file.parent)
 
 
 def test_a_speculative_head_is_skipped_and_fused_qwen35_experts_load(copy_of):
     folder = copy_of("qwen3_5_moe")
-    expected = share(folder).state_dict()
+    expected = shard(folder).state_dict()
     fused = oracle.load(folder)[0].state_dict()
     standins.edit_tensors(folder, lambda _: fused | {"mtp.fc.weight": torch.ones(4, 4)})
-    torch.testing.assert_close(share(folder).state_dict(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(shard(folder).state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shift", [0, 1])
@@ -96,7 +96,7 @@ def test_a_tied_pair_is_held_once_unless_the_checkpoint_has_two_different_ones(s
     standins.edit_tensors(
         folder, lambda t: t | {"lm_head.weight": t["model.language_model.embed_tokens.weight"] + shift}
     )
-    model = share(folder)
+    model = shard(folder)
     assert torch.equal(model.lm_head.weight, model.get_input_embeddings().weight + shift)
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == (shift == 0)
 
@@ -104,8 +104,8 @@ def test_a_tied_pair_is_held_once_unless_the_checkpoint_has_two_different_ones(s
 def test_every_rank_count_up_to_the_query_heads_loads_what_was_planned(standin):
     blueprint = family_of(standin("llava_onevision")).blueprint
     for ranks in range(1, 15):
-        planned = sum(holding.bytes for holding in blueprint.holdings(Part(ranks, ranks - 1)).values())
-        assert weight_bytes(load_share(blueprint, Part(ranks, ranks - 1), CPU)) == planned
+        planned = sum(holding.bytes for holding in blueprint.holdings(ModelPart(ranks, ranks - 1)).values())
+        assert weight_bytes(load_shard(blueprint, ModelPart(ranks, ranks - 1), CPU)) == planned
 
 
 def test_one_query_head_for_each_rank_gives_stocks_answer(standin):
@@ -117,11 +117,11 @@ def test_one_query_head_for_each_rank_gives_stocks_answer(standin):
 @pytest.mark.parametrize("ranks", [2, 3, 5, 6, 7, 8])
 def test_the_30b_is_split_within_five_percent_of_evenly(ranks, shared):
     blueprint = family_of(shared("models/Qwen3-VL-30B-A3B-Instruct")).blueprint
-    whole = {name: holding.bytes for name, holding in blueprint.holdings(Part()).items()}
+    whole = {name: holding.bytes for name, holding in blueprint.holdings(ModelPart()).items()}
     vision = sum(size for name, size in whole.items() if ".visual." in name)
     assert sum(whole.values()) == 2 * 31_070_754_032
     fullest = max(
-        sum(holding.bytes for holding in blueprint.holdings(Part(ranks, rank)).values()) for rank in range(ranks)
+        sum(holding.bytes for holding in blueprint.holdings(ModelPart(ranks, rank)).values()) for rank in range(ranks)
     )
     assert fullest <= 1.05 * ((sum(whole.values()) - vision) / ranks + vision)
 

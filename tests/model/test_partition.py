@@ -35,7 +35,7 @@ def test_fused_widths_are_tiled_exactly_and_level_out_over_the_layers():
             Block("attention", "a", heads, kv_heads, (), "a"),
             *[Block("experts", "e", units, 0, fused, "e")] * layers,
         ]
-        spans = [[share.cuts()["w"].spans for share in partition(blocks, ranks, rank)[1:]] for rank in range(ranks)]
+        spans = [[shard.cuts()["w"].spans for shard in partition(blocks, ranks, rank)[1:]] for rank in range(ranks)]
         for layer in zip(*spans):
             assert sorted(row for own in layer for span in own for row in span) == list(range(32 * units))
             assert all(up.start - gate.start == 16 * units and len(up) == len(gate) for gate, up in layer)

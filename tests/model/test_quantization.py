@@ -9,8 +9,8 @@ from tests.support.engines import answer_all, family_of
 from tests.support.quantise import quantise
 from tests.support.ranks import on_ranks, run
 from tpinfer.errors import InputError
-from tpinfer.model.partition import Part
-from tpinfer.model.weights.load import load_share
+from tpinfer.model.load import load_shard
+from tpinfer.model.partition import ModelPart
 from tpinfer.model.weights.quantization import read_quantization
 
 #: Several blocks in both directions, and a width whose thirds, fifths and eighths miss the block edges.
@@ -52,7 +52,7 @@ def test_weights_stay_packed_and_the_config_alone_plans_them_exactly(form, answe
     packed, floats = checkpoints[form]
     shutil.copy(packed / "config.json", tmp_path)
     planned, unpacked = (
-        [sum(h.bytes for h in family_of(folder).blueprint.holdings(Part(5, rank)).values()) for rank in range(5)]
+        [sum(h.bytes for h in family_of(folder).blueprint.holdings(ModelPart(5, rank)).values()) for rank in range(5)]
         for folder in (tmp_path, floats)
     )
     assert [rank["weight_bytes"] for rank in answers(5)[form][0]["ranks"]] == planned
@@ -80,7 +80,7 @@ def test_scales_that_would_be_misread_are_errors(form, ending, change, message, 
         lambda t: {k: change(v) if k.endswith(ending) else v for k, v in t.items() if change or not k.endswith(ending)},
     )
     with pytest.raises(InputError, match=message):
-        load_share(family_of(folder).blueprint, Part(2, 0), torch.device("cpu"))
+        load_shard(family_of(folder).blueprint, ModelPart(2, 0), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def check_cache(blueprint, layout, parts, draw):
         # The kernels read a rank's tokens in order, from the start of its pages.
         assert list(slots.values()) == [page * 16 + offset for page in pages for offset in range(16)][: len(slots)]
         assert all(spec.num_own(length) == sum(token < length for token in slots) for length in range(TOKENS))
-        for share in blueprint.shares(part):
+        for share in blueprint.shards(part):
             if share.block.kind == "attention":
                 layer = blueprint.layer_of(share.block.module)
                 assert spec.layers[layer].kv_heads == len(share.groups)

@@ -1,5 +1,6 @@
 """Pictures and videos made for tests."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -26,7 +27,13 @@ def number_of(image):
     return sum(int(row[int((bit + 0.5) * image.width / 12)] > 127) << bit for bit in range(12))
 
 
-def write_video(
+def write_video(*args, **settings):
+    """Encode on a thread of its own. As root, SVT-AV1 gives its caller real-time priority, which forks inherit."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_write_video, *args, **settings).result()
+
+
+def _write_video(
     path, frames, codec="libx264", rate=10, times=None, pix_fmt="yuv420p", options=None, setup=None, **container
 ):
     """`times` are in milliseconds. `setup(stream)` runs before the first frame."""

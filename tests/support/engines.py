@@ -10,9 +10,9 @@ from tpinfer.families.compose import compose
 from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library, describe
 from tpinfer.kernels import Weight
-from tpinfer.model.partition import Part
+from tpinfer.model.load import load_shard
+from tpinfer.model.partition import ModelPart
 from tpinfer.model.weights.hub import fetch_settings
-from tpinfer.model.weights.load import load_share
 from tpinfer.options import ModelOptions, ParallelOptions, RequestOptions
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 6}
@@ -48,7 +48,7 @@ def whole_weights(folder, **options):
     """As one rank loads them, with any that are packed expanded again."""
     blueprint = family_of(folder, **options).blueprint
     blueprint.untie_if_different()
-    model = load_share(blueprint, Part(), torch.device("cpu"))
+    model = load_shard(blueprint, ModelPart(), torch.device("cpu"))
     places = {name: name.rpartition(".") for name in blueprint.shapes}
     return {
         name: Weight.of(model.get_submodule(owner), leaf).floats(torch.float32)

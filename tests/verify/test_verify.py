@@ -22,7 +22,7 @@ def test_a_sound_model_agrees(name, dtype, standin):
 
 
 def wrong_shard(ending):
-    load = loading.load_share
+    load = loading.load_shard
 
     def shifted(*args):
         model = load(*args)
@@ -31,7 +31,7 @@ def wrong_shard(ending):
                 parameter.copy_(parameter.roll(16, -2))
         return model
 
-    loading.load_share = shifted
+    loading.load_shard = shifted
 
 
 @pytest.mark.parametrize(

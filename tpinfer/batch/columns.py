@@ -51,7 +51,9 @@ class Columns:
     ) -> None:
         templates = {field: text for field, text in (texts or {}).items() if text and TEMPLATE_FIELD.search(text)}
         self.mapping = list(map(_parse_mapping, mapping))
-        self.keep, self.templates, self.strict = keep, templates, strict
+        self.keep = keep
+        self.templates = templates
+        self.strict = strict
         self.filled = sorted(
             {plain_name(own[2]) for text in templates.values() for own in TEMPLATE_FIELD.finditer(text) if own[2]}
         )
@@ -68,7 +70,8 @@ class Columns:
 
     def rows(self, table: Table) -> Iterator[Record]:
         """Fields that are empty are left out. Kept columns are under `columns`, and an OpenAI line has `body`."""
-        has_ids, repeats = None, dict[int, int]()
+        has_ids = None
+        repeats = dict[int, int]()
         for number, record in table.records:
             try:
                 fields = self._fields(record, table)
@@ -107,7 +110,8 @@ class Columns:
         fields = [(field, by_name[name]) for field, name in pairs if name in by_name and field not in self.templates]
         present = {field for field, _ in fields} | self.templates.keys()
         if "body" in present and "custom_id" not in present and present & {*CONTENT, "id"}:  # some other body
-            fields, present = [pair for pair in fields if pair[0] != "body"], present - {"body"}
+            fields = [pair for pair in fields if pair[0] != "body"]
+            present = present - {"body"}
         for name, key in by_name.items():
             if name in self.named or name in present or name in taken:
                 continue
@@ -118,7 +122,8 @@ class Columns:
         return _Layout(fields, by_name)
 
     def _fields(self, record: dict[str, Any], table: Table) -> dict[str, Any]:
-        layout, fields = self._layout(tuple(record)), dict[str, Any]()
+        layout = self._layout(tuple(record))
+        fields = dict[str, Any]()
         for field, key in layout.fields:
             value = record[key]
             if value is None or value == "" or value != value:  # the last is NaN
@@ -157,7 +162,8 @@ class Columns:
         total, with_media, with_messages = (self.counts.pop(key, 0) for key in ("rows", "with media", "with messages"))
         if not total:
             raise InputError(f"{table.name}: there is nothing in it to answer.")
-        if absent := sorted(self.named - self.seen):
+        absent = sorted(self.named - self.seen)
+        if absent:
             raise InputError(f"{table.name} has no column {absent[0]!r}. It has {', '.join(sorted(self.seen)):.300}.")
         if not self.strict:
             return

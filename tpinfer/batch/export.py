@@ -140,7 +140,8 @@ def _write_parquet(ledger: Ledger, path: Path) -> None:
         return pa.string(), _as_text
 
     kinds = {name: kind_of(types) for name, types in _survey(ledger)[0].items()}
-    schema, rows = pa.schema([(name, kind) for name, (kind, _) in kinds.items()]), _flat_rows(ledger)
+    schema = pa.schema([(name, kind) for name, (kind, _) in kinds.items()])
+    rows = _flat_rows(ledger)
     with open(path, "wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
         while some := list(islice(rows, 20_000)):
             columns = [

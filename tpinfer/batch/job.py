@@ -16,7 +16,8 @@ from tpinfer.batch.provenance import MadeFrom, MediaStats
 from tpinfer.batch.results import ResultsFile
 from tpinfer.batch.resuming import Pending, pending_rows, require_one_model
 from tpinfer.batch.rows import Row, Rows
-from tpinfer.engine.inputs.requests import Request, RequestBuilder
+from tpinfer.engine.inputs.builder import RequestBuilder
+from tpinfer.engine.request import Request
 from tpinfer.errors import InputError, reading
 from tpinfer.families.visuals import Library
 from tpinfer.planner.prompting import Remarks
@@ -34,7 +35,8 @@ class _Begun(NamedTuple):
 class Job:
     def __init__(self, read_rows: Callable[[bool], Rows], output: str, shard: tuple[int, int]) -> None:
         """`read_rows` is told whether there are answers to compare them with."""
-        self.output, self.path = output, shards.shard_path(output, *shard)
+        self.output = output
+        self.path = shards.shard_path(output, *shard)
         self.rows = read_rows(any(path.stat().st_size for path in shards.siblings(output)))
         with shards.one_shard_at_a_time(output):
             self.results = ResultsFile(self.path)
@@ -52,10 +54,12 @@ class Job:
         """The number of rows that are due. Their old errors and a torn last line go, once everything has passed."""
         self.model = model
         with closing(shards.read_ledger(self.output, self.path)) as ledger:
-            self.pending, own_file = pending_rows(self.rows, ledger, model, redo), ledger.paths.index(self.path)
+            self.pending = pending_rows(self.rows, ledger, model, redo)
+            own_file = ledger.paths.index(self.path)
             if not {"changed", "all"} & set(redo):
                 require_one_model(ledger, own_file, model)
-            entries, superseded = ledger.entries, ledger.superseded()
+            entries = ledger.entries
+            superseded = ledger.superseded()
             is_error = entries["state"] == State.FAILED
             is_dropped = is_error & np.isin(entries["id"], self.rows.id_keys) if is_error.any() else is_error.copy()
             is_dropped[superseded] = True
@@ -93,7 +97,8 @@ class Job:
         if number not in self.begun:  # such as a schema's file that has gone since the row was checked
             raise InputError(outcome["error"])
         row, made_from, digests = self.begun.pop(number)
-        earlier, state = float(self.pending.answered_at[self.pending.indices[number]]), state_of(outcome)
+        earlier = float(self.pending.answered_at[self.pending.indices[number]])
+        state = state_of(outcome)
         is_redone = not math.isnan(earlier)
         if state == State.FAILED:
             log.note(

@@ -122,9 +122,11 @@ class Ledger:
         self.files.append(file)
         self.void_lines.append([])
         self.sizes.append(0)
-        settings, keys = None, (0, 0)
+        settings = None
+        keys = (0, 0)
         for number, line in enumerate(tally.counting(file), 1):
-            if (record := _parse(path, number, line)) is None:
+            record = _parse(path, number, line)
+            if record is None:
                 self.void_lines[-1].append(number)
             else:
                 try:

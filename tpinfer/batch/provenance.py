@@ -114,7 +114,8 @@ def difference(record: Mapping[str, Any], model: Mapping[str, Any], now: MadeFro
         changed.remove("max_tokens")
     unknown = [] if "finished_at" in record else [key for key in changed if key not in FIRST_SETTINGS]
     known = [key for key in changed if key not in unknown]
-    if found := model_difference(record, model) or _other_settings(then, now.settings, known):
+    found = model_difference(record, model) or _other_settings(then, now.settings, known)
+    if found:
         return found
     if made_from["row"] != now.row:
         return Difference("a row whose prompt or media has since changed")

@@ -24,7 +24,8 @@ class ResultsFile:
     """Locked from opening to closing. The lock goes with the process, however that ends."""
 
     def __init__(self, path: Path) -> None:
-        self.name, self.path = str(path), path.resolve()
+        self.name = str(path)
+        self.path = path.resolve()
         if self.path.exists() and not self.path.is_file():
             raise InputError(f"{self.name}: --output must be a regular file.")
         with self._writing(InputError):
@@ -96,7 +97,8 @@ class ResultsFile:
                 draft.unlink()
                 raise
         self.file.close()
-        self.file, self.size = new, new.seek(0, os.SEEK_END)
+        self.file = new
+        self.size = new.seek(0, os.SEEK_END)
 
     def _locked(self, path: Path) -> BinaryIO:
         file = open(path, "a+b", buffering=0)  # noqa: SIM115

@@ -28,7 +28,8 @@ def pending_rows(rows: Rows, ledger: Ledger, model: Mapping[str, Any], redo: Col
     """Raises if answers that would stay do not match their rows."""
     found = ledger.find(rows.id_keys)
     has_line = found >= 0
-    states, answered_at = np.full(len(rows), State.FAILED, np.int8), np.full(len(rows), np.nan)
+    states = np.full(len(rows), State.FAILED, np.int8)
+    answered_at = np.full(len(rows), np.nan)
     states[has_line] = ledger.entries["state"][found[has_line]]
     has_answer = states != State.FAILED
     answered_at[has_answer] = ledger.entries["finished_at"][found[has_answer]]
@@ -47,7 +48,8 @@ def pending_rows(rows: Rows, ledger: Ledger, model: Mapping[str, Any], redo: Col
         )
     elif is_excused.any():
         log.note(f"warning: {examples[True]}. {_answers(is_excused.sum(), 'stay')} so, unless you give --redo changed.")
-    if num_thinking := int((~is_due & (states == State.THINKING)).sum()):
+    num_thinking = int((~is_due & (states == State.THINKING)).sum())
+    if num_thinking:
         log.note(f"{log.plural(num_thinking, 'earlier row')} ended while thinking, with no answer. {REDO_CUT_OFF}")
     return Pending(rows.sharing_together(np.flatnonzero(is_due)), answered_at)
 
@@ -57,7 +59,8 @@ def require_one_model(ledger: Ledger, own_file: int, model: Mapping[str, Any]) -
     entries = ledger.entries
     is_foreign = (entries["file"] == own_file) & (entries["model"] != provenance.model_key(model))
     for index in ledger.current[(is_foreign & (entries["state"] != State.FAILED))[ledger.current]][:1]:
-        if found := provenance.model_difference(ledger.record(index), model):
+        found = provenance.model_difference(ledger.record(index), model)
+        if found:
             raise InputError(f"{_example(ledger, index, found)}. Use another --output, or give --redo changed.")
 
 
@@ -65,10 +68,13 @@ def _changes(
     rows: Rows, ledger: Ledger, found: np.ndarray, answered: np.ndarray, model: Mapping[str, Any]
 ) -> tuple[np.ndarray, np.ndarray, dict[bool, str]]:
     """Masks of the rows that differ from their answers, and the first example, by whether that is excused."""
-    is_changed, is_excused, examples = np.zeros(len(rows), bool), np.zeros(len(rows), bool), dict[bool, str]()
+    is_changed = np.zeros(len(rows), bool)
+    is_excused = np.zeros(len(rows), bool)
+    examples = dict[bool, str]()
     tally = log.Tally("Comparing answers with their rows", "row")
     for index in tally.counting(_doubtful(rows, ledger, found, answered, model)):
-        if difference := provenance.difference(ledger.record(found[index]), model, rows[index].made_from()):
+        difference = provenance.difference(ledger.record(found[index]), model, rows[index].made_from())
+        if difference:
             (is_excused if difference.is_excused else is_changed)[index] = True
             if difference.is_excused not in examples:
                 examples[difference.is_excused] = _example(ledger, found[index], difference)
@@ -80,7 +86,8 @@ def _doubtful(
 ) -> np.ndarray:
     if not rows.fingerprints:
         return answered
-    entries, lines = ledger.entries, found[answered]
+    entries = ledger.entries
+    lines = found[answered]
     is_same = entries["model"][lines] == provenance.model_key(model)
     is_same &= entries["fingerprint"][lines] == np.frombuffer(rows.fingerprints, np.int64)[answered]
     modified = entries["modified"][lines]

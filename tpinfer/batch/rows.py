@@ -35,7 +35,8 @@ class _Settings:
     """Options with what follows from them, which the rows that have them share."""
 
     def __init__(self, options: RequestOptions) -> None:
-        self.options, self.for_parts = options, PartOptions.pick(vars(options))
+        self.options = options
+        self.for_parts = PartOptions.pick(vars(options))
         self.recorded = provenance.recorded_settings(options)
         self.key = provenance.settings_key(self.recorded)
 
@@ -78,11 +79,16 @@ class Rows(Sequence[Row]):
         fingerprints: bool = False,
     ) -> None:
         table = columns.open(inputs)
-        self.folder, self.defaults, self.plain = table.folder, defaults, _Settings(defaults.options)
+        self.folder = table.folder
+        self.defaults = defaults
+        self.plain = _Settings(defaults.options)
         self._settings = functools.lru_cache(maxsize=256)(self._make_settings)
         self.spool, self.offsets = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
-        self.media_keys, self.fingerprints, self.modified = array("q"), array("q"), array("q")
-        id_keys, numbers = array("q"), array("q")
+        self.media_keys = array("q")
+        self.fingerprints = array("q")
+        self.modified = array("q")
+        id_keys = array("q")
+        numbers = array("q")
         try:
             tally = log.Tally(f"Checking {table.name}", "row")
             for position, (number, fields) in enumerate(tally.counting(columns.rows(table))):
@@ -95,13 +101,15 @@ class Rows(Sequence[Row]):
         except RecordError as error:
             raise table.with_place(error) from None
         self.spool.flush()
-        self.num_in_all_shards, self.id_keys = len(id_keys), np.array(id_keys[shard[0] :: shard[1]], np.int64)
+        self.num_in_all_shards = len(id_keys)
+        self.id_keys = np.array(id_keys[shard[0] :: shard[1]], np.int64)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        start, stop = self.offsets[index], self.offsets[index + 1]
+        start = self.offsets[index]
+        stop = self.offsets[index + 1]
         return self._row(pickle.loads(os.pread(self.spool.fileno(), stop - start, start)))
 
     def sharing_together(self, indices: np.ndarray) -> np.ndarray:
@@ -127,7 +135,8 @@ class Rows(Sequence[Row]):
             self.modified.append(provenance.modified_key(made_from.media.modified))
 
     def _row(self, fields: Mapping[str, Any]) -> Row:
-        prompt, system = fields.get("prompt", self.defaults.prompt), fields.get("system", self.defaults.system)
+        prompt = fields.get("prompt", self.defaults.prompt)
+        system = fields.get("system", self.defaults.system)
         if not isinstance(prompt or "", str) or not isinstance(system or "", str):
             raise InputError("prompt and system must be text.")
         settings = self.plain

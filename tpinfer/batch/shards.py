@@ -57,7 +57,8 @@ def siblings(output: str) -> list[Path]:
 
 def read_ledger(output: str, own: Path | None = None) -> Ledger:
     """Beside shards, the plain name may be anything, such as a merge that the user has made."""
-    paths, plain = siblings(output), Path(output)
+    paths = siblings(output)
+    plain = Path(output)
     if not paths:
         raise InputError(f"{output}: no such file, and no shards of it.")
     return Ledger(paths, optional=plain if own != plain and paths != [plain] else None)

@@ -43,8 +43,10 @@ def status_of(ledger: Ledger, ids: Iterable[str | int] | None) -> Status:
     if ids is not None:
         num_rows, missing_ids, found = _match(ledger, ids)
         current = np.unique(found[found >= 0])
-    states, times = ledger.entries["state"][current], ledger.entries["finished_at"][current]
-    counts, times = np.bincount(states, minlength=len(State)).tolist(), np.sort(times[times > 0])
+    states = ledger.entries["state"][current]
+    times = ledger.entries["finished_at"][current]
+    counts = np.bincount(states, minlength=len(State)).tolist()
+    times = np.sort(times[times > 0])
     causes = Counter(_cause(ledger.record(index)["error"]) for index in current[states == State.FAILED])
     status = Status(
         files=list(map(str, ledger.paths)),
@@ -58,7 +60,9 @@ def status_of(ledger: Ledger, ids: Iterable[str | int] | None) -> Status:
         last_finished_at=float(times[-1]) if len(times) else None,
     )
     if ids is not None:
-        status.rows, status.missing, status.missing_ids = num_rows, int((found < 0).sum()), missing_ids
+        status.rows = num_rows
+        status.missing = int((found < 0).sum())
+        status.missing_ids = missing_ids
         status.not_in_input = len(ledger.current) - len(current)
         status.seconds_left = status.rows_per_second and status.missing / status.rows_per_second
     return status
@@ -66,7 +70,9 @@ def status_of(ledger: Ledger, ids: Iterable[str | int] | None) -> Status:
 
 def _match(ledger: Ledger, ids: Iterable[str | int]) -> tuple[int, list[str | int], np.ndarray]:
     """The number of rows, the first ids that have no line, and each row's entry."""
-    found, missing, remaining = [np.empty(0, int)], list[str | int](), iter(ids)
+    found = [np.empty(0, int)]
+    missing = list[str | int]()
+    remaining = iter(ids)
     while some := list(islice(remaining, 100_000)):
         found.append(ledger.find(np.array(list(map(id_key, some)))))
         missing += [some[index] for index in np.flatnonzero(found[-1] < 0)[: LISTED_IDS - len(missing)]]

@@ -10,7 +10,7 @@ from tpinfer import log
 from tpinfer.batch.rows import Row, Rows
 from tpinfer.errors import DoesNotFit, TpinferError, reading
 from tpinfer.families.visuals import Library, describe
-from tpinfer.planner.advice import shortfalls
+from tpinfer.planner.advice import refusal_of, shortfalls
 from tpinfer.planner.case import Case
 from tpinfer.planner.prompting import Remarks, with_conversation
 
@@ -35,10 +35,12 @@ class Survey:
         self.prompt_tokens += tokens
         if not self.largest or tokens > self.largest["prompt_tokens"]:
             self.largest = {"id": row.id, "prompt_tokens": tokens}
-        if (standing := (not plan.fits, tokens)) > self.shown_standing:
-            self.shown, self.shown_standing = case, standing
+        standing = (not plan.fits, tokens)
+        if standing > self.shown_standing:
+            self.shown = case
+            self.shown_standing = standing
         if not plan.fits:
-            raise DoesNotFit(" ".join(shortfalls(case, plan)))
+            raise refusal_of(case, plan, shortfalls(case, plan))
 
     def add_problem(self, row: Row, error: TpinferError) -> None:
         self.num_too_large += isinstance(error, DoesNotFit)
@@ -48,7 +50,9 @@ class Survey:
 
 
 def survey(rows: Rows, empty: Case, library: Library) -> Survey:
-    found, remarks, prompter = Survey(len(rows)), Remarks(one_of_many=True), empty.family.prompter
+    found = Survey(len(rows))
+    remarks = Remarks(one_of_many=True)
+    prompter = empty.family.prompter
     with closing(log.Progress("Planning", len(rows), "row")) as progress:
         for row in map(rows.__getitem__, rows.sharing_together(np.arange(len(rows)))):
             try:

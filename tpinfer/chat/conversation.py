@@ -27,22 +27,27 @@ COMMAND = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?")
 
 class Conversation:
     def __init__(self, turns: list[Turn], media: MediaOptions, library: Library) -> None:
-        self.turns, self.media, self.library = turns, media, library
+        self.turns = turns
+        self.media = media
+        self.library = library
         #: Shown with the next question.
         self.attachments: list[MediaPart] = []
 
     def obey(self, line: str) -> bool:
         """Carry out the line if it is a command, and say whether it was."""
-        if not (match := COMMAND.fullmatch(line.strip())):
+        match = COMMAND.fullmatch(line.strip())
+        if not match:
             return False
-        command, argument = match[1].lower(), match[2]
+        command = match[1].lower()
+        argument = match[2]
         if command == "add" and argument:
             self.attach([_path_in(argument)])
             log.note(f"Added {argument}. It goes with your next question.")
         elif command == "save" and argument:
             self.save(Path(_path_in(argument)).expanduser())
         elif command == "reset" and not argument:
-            self.turns, self.attachments = [turn for turn in self.turns[:1] if turn.role == "system"], []
+            self.turns = [turn for turn in self.turns[:1] if turn.role == "system"]
+            self.attachments = []
             log.note("The conversation starts again, without its pictures and videos.")
         elif command == "help":
             log.note(HELP)
@@ -62,7 +67,8 @@ class Conversation:
         """The turns to answer. The attachments are used up, so that one which is refused does not stay in the way."""
         self.library.forget_files()
         [question] = single_turn([], text, None, self.media) if text else [Turn("user", (None,), {})]
-        attachments, self.attachments = self.attachments, []
+        attachments = self.attachments
+        self.attachments = []
         return [*self.turns, Turn("user", (*attachments, *question.parts), {})]
 
     def record(self, asked: list[Turn], answer: str, tool_calls: list[Any] | None, is_continued: bool) -> None:
@@ -75,7 +81,8 @@ class Conversation:
         if not self.turns:
             raise InputError("There is nothing to save yet.")
         for part in (*media_parts(self.turns), *self.attachments):
-            if (own := local_path(part.location)) and Path(own).resolve() == path.resolve():
+            own = local_path(part.location)
+            if own and Path(own).resolve() == path.resolve():
                 raise InputError(f"Saving would overwrite {path}, which the conversation shows.")
         text = json.dumps(to_messages(self.turns), ensure_ascii=False, indent=2)
         try:

@@ -44,7 +44,8 @@ class Terminal(Pipe):
     def __init__(self) -> None:
         import readline  # importing it gives `input` line editing and history
 
-        self.readline, self.descriptor = readline, sys.stdin.fileno()
+        self.readline = readline
+        self.descriptor = sys.stdin.fileno()
         self.original = termios.tcgetattr(self.descriptor)
         self.typed_ahead = b""
         settings = termios.tcgetattr(self.descriptor)
@@ -56,7 +57,8 @@ class Terminal(Pipe):
         if self.typed_ahead.startswith(CTRL_D):
             return None
         start, *rest = re.split(rb"[\r\n]", self.typed_ahead, maxsplit=1)
-        text, self.typed_ahead = start.decode(errors="replace"), b"".join(rest)
+        text = start.decode(errors="replace")
+        self.typed_ahead = b"".join(rest)
         if rest:
             print(f"{PROMPT}{text}", file=sys.stderr, flush=True)
             return text
@@ -70,7 +72,8 @@ class Terminal(Pipe):
     @contextmanager
     def watching(self, on_ctrl_c: Callable[[], None]) -> Iterator[None]:
         """Other keys are kept for the next line."""
-        settings, done = termios.tcgetattr(self.descriptor), threading.Event()
+        settings = termios.tcgetattr(self.descriptor)
+        done = threading.Event()
         tty.setcbreak(self.descriptor, termios.TCSANOW)
         watcher = threading.Thread(target=self._watch, args=(on_ctrl_c, done), daemon=True)
         watcher.start()

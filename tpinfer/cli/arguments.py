@@ -80,7 +80,8 @@ class BatchOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if unknown := set(self.redo or ()) - set(REDO):
+        unknown = set(self.redo or ()) - set(REDO)
+        if unknown:
             raise InputError(f"--redo takes one of {', '.join(REDO)}, not {min(unknown)!r}.")
 
 

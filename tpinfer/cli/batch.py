@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any, TextIO
 
 from tpinfer import log
@@ -16,8 +17,8 @@ from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, BatchOptions, GeneralOptions
 from tpinfer.cli.start import join_ranks, set_up_job
 from tpinfer.engine.client import Client
-from tpinfer.engine.generation import StepOutput
-from tpinfer.engine.outputs.results import Detokenizer
+from tpinfer.engine.outputs.detokenizer import Detokenizer
+from tpinfer.engine.outputs.step_output import StepOutput
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import EXIT_ROWS_FAILED, InputError, Stopped
 from tpinfer.families.visuals import Library
@@ -28,7 +29,8 @@ MOST_UNWRITTEN = 64
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
-    values, world = arguments.values, join_ranks(arguments)
+    values = arguments.values
+    world = join_ranks(arguments)
     redo = BatchOptions.pick(values).redo or ()
     job = world.together(lambda: _open_job(arguments) if world.rank == 0 else None)
     with ExitStack() as stack:
@@ -40,9 +42,9 @@ def main(arguments: Arguments, out: TextIO) -> int:
         if count:
             setup.prepare_for_engine()
             setup.require_weights_fit()
-            client = stack.enter_context(closing(Client(setup)))
+            client = stack.enter_context(Client(setup, partial(Setup.plan_pool, fills_card=True)))
             library = Library(setup.model_options.timeout, KEPT_MEDIA)
-            build: Any = job and (lambda number: job.build(number, client.requests, library))
+            build: Any = job and (lambda number: job.build(number, client.builder, library))
             stack.enter_context(signals.stopping_together(world))
             outputs = stack.enter_context(closing(client.answer_all(count, build)))
         started = time.perf_counter()
@@ -53,7 +55,6 @@ def main(arguments: Arguments, out: TextIO) -> int:
                 for _ in outputs:
                     pass
         except Stopped:
-            world.stop_signal = 0
             world.together(lambda: job.close() if job else None)
             raise
         finally:
@@ -112,7 +113,8 @@ def _outcome(detokenizer: Detokenizer, output: StepOutput) -> dict[str, Any]:
     result = detokenizer.result(output)
     if result.top_logprobs is None:
         return result.to_dict()
-    tokens = [token for completion in output.completions for token in completion.tokens]
+    assert output.summary
+    tokens = [token for completion in output.summary.completions for token in completion.tokens]
     token_ids = {own for token in tokens for own in (token.token_id, *dict(token.top))}
     return result.to_dict() | {"token_texts": {own: detokenizer.token_text(own) for own in sorted(token_ids)}}
 
@@ -127,7 +129,8 @@ def _summarise(job: Job, seconds: float, out: TextIO | None) -> None:
     )
     if tally["cut_off_thinking"]:
         log.note(f"{log.plural(tally['cut_off_thinking'], 'row')} ended while thinking, with no answer. {REDO_CUT_OFF}")
-    if num_cut_off := tally["cut_off"] - tally["cut_off_thinking"]:
+    num_cut_off = tally["cut_off"] - tally["cut_off_thinking"]
+    if num_cut_off:
         log.note(f"--max-tokens cut off {log.plural(num_cut_off, 'answer')}. --redo cut-off answers them again.")
     with suppress(BrokenPipeError):  # the exit code still has to say how the rows went
         if out:

@@ -3,7 +3,6 @@
 import json
 import signal
 import threading
-from contextlib import closing
 from dataclasses import replace
 from typing import TextIO
 
@@ -17,8 +16,9 @@ from tpinfer.cli.prompts import prompt_text
 from tpinfer.cli.start import join_ranks, remark_on_idle_replicas, set_up_job
 from tpinfer.distributed import watchdog
 from tpinfer.engine.client import Client
-from tpinfer.engine.inputs.requests import Request, RequestBuilder
+from tpinfer.engine.inputs.builder import RequestBuilder
 from tpinfer.engine.outputs.results import Delta
+from tpinfer.engine.request import Request
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import EXIT_ROWS_FAILED, Stopped, TpinferError, reading
 from tpinfer.families.messages import Turn, media_parts, with_system
@@ -31,21 +31,27 @@ class _Host:
 
     def __init__(self, arguments: Arguments, out: TextIO) -> None:
         values = arguments.values
-        prompts, path = PromptOptions.pick(values), ChatOptions.pick(values).messages
-        self.out, self.as_json = out, GeneralOptions.pick(values).json
+        prompts = PromptOptions.pick(values)
+        path = ChatOptions.pick(values).messages
+        self.out = out
+        self.as_json = GeneralOptions.pick(values).json
         self.library = Library(ModelOptions.pick(values).timeout)
         empty = inputs.Question(with_system([], prompts.system), RequestOptions.pick(values))
         opening = inputs.read_messages(path, values) if path else empty
-        turns, self.options, self.max_num_seqs = opening.turns, opening.options, opening.max_num_seqs
+        turns = opening.turns
+        self.options = opening.options
+        self.max_num_seqs = opening.max_num_seqs
         self.conversation = Conversation(turns, self.options, self.library)
         self.conversation.attach(arguments.inputs)
         #: The turns that are being answered, or that the command line has already asked.
         self.asked: list[Turn] | None = None
-        if text := prompt_text(prompts):
+        text = prompt_text(prompts)
+        if text:
             self.asked = self.conversation.with_question(text)
         elif turns and (turns[-1].role in ("user", "tool") or self.options.continue_final_message):
             self.asked = turns
-        self.input, self.printer = Pipe(), Printer(out, self.as_json)
+        self.input = Pipe()
+        self.printer = Printer(out, self.as_json)
         self.has_failed = False
 
     def require_fit(self, setup: Setup) -> None:
@@ -81,7 +87,8 @@ class _Host:
 
     def show(self, delta: Delta) -> None:
         self.printer.show(delta)
-        if (result := delta.result) and self.asked:
+        result = delta.result
+        if result and self.asked:
             self.conversation.record(self.asked, result.text, result.tool_calls, self.options.continue_final_message)
             self._end_turn()
             if result.token_ids:
@@ -109,7 +116,7 @@ def main(arguments: Arguments, out: TextIO) -> int:
     remark_on_idle_replicas(setup)
     setup.prepare_for_engine()
     world.together(lambda: host.require_fit(setup) if host else None)
-    with closing(Client(setup)) as client:
+    with Client(setup) as client:
         try:
             if host:
                 host.open_input()
@@ -129,7 +136,7 @@ def _answer_next(client: Client, host: _Host | None) -> bool:
     """False at the end of the input."""
     world = client.world
     signals.install()  # between answers there is nothing to finish
-    request = world.together(lambda: host.next_request(client.requests) if host else None)
+    request = world.together(lambda: host.next_request(client.builder) if host else None)
     if world.broadcast_object(request is None):
         return False
     source = host.input if host else Pipe()
@@ -139,13 +146,16 @@ def _answer_next(client: Client, host: _Host | None) -> bool:
         try:
             for delta in client.stream(request):
                 try:
-                    if host and not world.stop_signal:
+                    if host:
                         host.show(delta)
                 except BrokenPipeError:
-                    world.stop_signal = signal.SIGPIPE
+                    world.signals.note(signal.SIGPIPE)
         except TpinferError as error:
             if isinstance(error, Stopped) or not error.shared:
                 raise
             if host:
                 host.report(error)
+    late_signal = max(world.all_gather_object(world.signals.pending))  # one that came with the answer's last token
+    if late_signal:
+        raise Stopped(late_signal)
     return True

@@ -14,13 +14,15 @@ from tpinfer.errors import InputError
 def main(arguments: Arguments, out: TextIO) -> int:
     if len(arguments.inputs) != 2:
         raise InputError("export takes OUTPUT, the --output of a batch, and then the file to write.")
-    output, path = arguments.inputs[0], Path(arguments.inputs[1])
+    output = arguments.inputs[0]
+    path = Path(arguments.inputs[1])
     if is_sibling(output, path):
         raise InputError(f"{path} is a name of the batch's own results. Export to another.")
     ledger = read_ledger(output)
     export(ledger, path, ExportOptions.pick(arguments.values).openai)
     num_failed = int((ledger.entries["state"][ledger.current] == State.FAILED).sum())
     failed = f" {num_failed:,} of them failed, and have an error." if num_failed else ""
-    rows, files = log.plural(len(ledger.current), "row"), log.plural(len(ledger.paths), "file")
+    rows = log.plural(len(ledger.current), "row")
+    files = log.plural(len(ledger.paths), "file")
     log.note(f"Wrote {rows} from {files} to {path}.{failed}")
     return 0

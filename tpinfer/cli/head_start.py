@@ -53,7 +53,8 @@ def _weight_files(options: ModelOptions) -> list[Path]:
 
 def _read_ahead(files: list[Path], is_over: threading.Event) -> None:
     """Into the page cache, up to half of the free memory. A node's ranks take pieces in turn."""
-    place, most = current_place(), psutil.virtual_memory().available // 2 // PIECE_BYTES
+    place = current_place()
+    most = psutil.virtual_memory().available // 2 // PIECE_BYTES
     with suppress(OSError), open(os.devnull, "wb") as nowhere:
         pieces = [(path, start) for path in files for start in range(0, path.stat().st_size, PIECE_BYTES)]
         for path, start in pieces[place.local_rank : most : place.local_size]:

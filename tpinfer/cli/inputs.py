@@ -37,7 +37,8 @@ class Question(NamedTuple):
 
 
 def question(arguments: Arguments) -> Question:
-    prompts, path = PromptOptions.pick(arguments.values), ConversationOptions.pick(arguments.values).messages
+    prompts = PromptOptions.pick(arguments.values)
+    path = ConversationOptions.pick(arguments.values).messages
     if path is None:
         options = RequestOptions.pick(arguments.values)
         return Question(single_turn(arguments.inputs, prompt_text(prompts), prompts.system, options), options)
@@ -48,7 +49,8 @@ def question(arguments: Arguments) -> Question:
 
 def read_messages(path: str, flags: Mapping[str, Any]) -> Question:
     """A list of messages, or an object with `messages`, `system` and a request's options, over which flags win."""
-    content, folder = read_json(path), Path(path).parent
+    content = read_json(path)
+    folder = Path(path).parent
     record = content if isinstance(content, dict) else {"messages": content}
     record = {"max_tokens" if key == "max_completion_tokens" else key: value for key, value in record.items()}
     try:
@@ -62,7 +64,8 @@ def read_messages(path: str, flags: Mapping[str, Any]) -> Question:
 
 
 def save_frames(arguments: Arguments, family: Family, prompt: Prompt | int) -> None:
-    if not (path := ConversationOptions.pick(arguments.values).save_frames):
+    path = ConversationOptions.pick(arguments.values).save_frames
+    if not path:
         return
     if isinstance(prompt, int) or not prompt.visuals:
         raise InputError("--save-frames needs a picture or a video to show.")

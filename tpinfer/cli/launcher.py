@@ -47,7 +47,8 @@ def _nodes() -> tuple[int, int]:
     preset = (env.get("PET_NNODES", env.get("WORLD_SIZE", "1")), env.get("PET_NODE_RANK", env.get("RANK", "0")))
     usual = preset if "RANK" in env or "PET_NNODES" in env else ("1", "0")
     try:
-        nodes, node = int(env.get("TPINFER_NODES", usual[0])), int(env.get("TPINFER_NODE_RANK", usual[1]))
+        nodes = int(env.get("TPINFER_NODES", usual[0]))
+        node = int(env.get("TPINFER_NODE_RANK", usual[1]))
     except ValueError:
         nodes = node = 0
     if not 0 <= node < nodes:
@@ -64,8 +65,10 @@ def _launch(argv: list[str], arguments: Arguments) -> int:
     from tpinfer.distributed.nccl import NETWORK_ADVICE
     from tpinfer.distributed.watchdog import JOIN_SECONDS
 
-    options, is_server = ModelOptions.pick(arguments.values), arguments.command == "serve"
-    gpus, (nodes, node) = machine.gpu_count(options.device), _nodes()
+    options = ModelOptions.pick(arguments.values)
+    is_server = arguments.command == "serve"
+    gpus = machine.gpu_count(options.device)
+    nodes, node = _nodes()
     parallel = ParallelOptions.pick(arguments.values)
     ranks = RankOptions.pick(arguments.values).gpus or parallel.ranks_on_each_node(nodes, gpus)
     if parallel.given:  # otherwise the nodes may differ in size
@@ -76,7 +79,8 @@ def _launch(argv: list[str], arguments: Arguments) -> int:
         os.environ.pop(name, None)
     if ranks == nodes == 1:
         return rank_main.main(argv)
-    where, flags = "this machine", ["--standalone", "--local-addr=127.0.0.1"]
+    where = "this machine"
+    flags = ["--standalone", "--local-addr=127.0.0.1"]
     if nodes > 1:
         host, port = meeting_point()
         where = f"{host}:{port}"

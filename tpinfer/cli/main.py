@@ -35,7 +35,8 @@ def main(argv: list[str] | None = None) -> int:
     for remark in VllmOptions.pick(arguments.values).remarks():
         log.note(remark)
     code = _dispatch(arguments, _take_stdout())
-    if joining := sys.modules.get("tpinfer.distributed.joining"):
+    joining = sys.modules.get("tpinfer.distributed.joining")
+    if joining:
         joining.leave()
     return code if current_place().local_rank == 0 else 0
 
@@ -77,7 +78,8 @@ def _dispatch(arguments: Arguments, out: TextIO) -> int:
             if current_place().local_rank == 0:
                 log.say(f"error: {error}")
             return error.exit_code
-        message, code = str(explained(error)), explained(error).exit_code
+        message = str(explained(error))
+        code = explained(error).exit_code
         if watchdog:
             watchdog.end_job(f"The job failed at {watchdog.name(watchdog.rank)}: {message}", code)
         log.say(f"error: {message}")

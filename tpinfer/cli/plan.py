@@ -50,7 +50,8 @@ TOKENIZER_BYTES = 900
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
-    values, is_batch = arguments.values, _is_batch(arguments)
+    values = arguments.values
+    is_batch = _is_batch(arguments)
     library = Library(ModelOptions.pick(values).timeout, KEPT_MEDIA if is_batch else None)
     verdict = _of_batch(arguments, library) if is_batch else _of_one_job(arguments, library)
     text = verdict.as_json() if GeneralOptions.pick(values).json else log.printable(verdict.as_table(), out)
@@ -101,7 +102,8 @@ def _of_batch(arguments: Arguments, library: Library) -> Verdict:
 
 
 def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs: int) -> Case:
-    model_options, options = ModelOptions.pick(values), EngineOptions.pick(values)
+    model_options = ModelOptions.pick(values)
+    options = EngineOptions.pick(values)
     target = _target(values)
     name = choose_model(model_options, target)
     files = hub.fetch_settings(name, model_options)
@@ -118,7 +120,8 @@ def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs
 
 
 def _target(values: Mapping[str, Any]) -> Target:
-    device, options = ModelOptions.pick(values).device, EngineOptions.pick(values)
+    device = ModelOptions.pick(values).device
+    options = EngineOptions.pick(values)
     here = machine.gpu_count("cpu" if device == "cpu" else "auto")
     per_node, nodes = _ranks_and_nodes(values, here)
     layout = ParallelOptions.pick(values).layout(per_node * nodes)
@@ -148,8 +151,10 @@ def _card_as_given(_: int, own: EngineOptions) -> int:
 
 def _ranks_and_nodes(values: Mapping[str, Any], gpus_here: int) -> tuple[int, int]:
     """The ranks on each node, and the nodes."""
-    per_node, nodes = RankOptions.pick(values).gpus, PlanOptions.pick(values).nodes
-    parallel, num_sizes = ParallelOptions.pick(values), len(EngineOptions.pick(values).gpu_memory or ())
+    per_node = RankOptions.pick(values).gpus
+    nodes = PlanOptions.pick(values).nodes
+    parallel = ParallelOptions.pick(values)
+    num_sizes = len(EngineOptions.pick(values).gpu_memory or ())
     if not per_node and num_sizes > 1:
         per_node = num_sizes
     if per_node:

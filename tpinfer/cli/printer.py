@@ -10,13 +10,16 @@ from tpinfer.engine.outputs.results import Answer, Delta, Result
 
 class Printer:
     def __init__(self, out: TextIO, as_json: bool) -> None:
-        self.out, self.as_json, self.in_reasoning = out, as_json, False
+        self.out = out
+        self.as_json = as_json
+        self.in_reasoning = False
 
     def show(self, delta: Delta) -> None:
         """Of several samples the first is streamed, and the others follow it."""
         if not self.as_json and delta.sample == 0:
             self._stream(delta.reasoning, delta.text)
-        if not (result := delta.result):
+        result = delta.result
+        if not result:
             return
         if self.as_json:
             self._print_json(result.to_dict())
@@ -63,7 +66,8 @@ def _note_cut_off(answer: Answer) -> None:
 
 
 def speed_text(result: Result) -> str:
-    count, seconds = len(result.token_ids), result.seconds
+    count = len(result.token_ids)
+    seconds = result.seconds
     cached = f", {result.cached_tokens:,} of them cached," if result.cached_tokens else ""
     prefill_rate = (result.prompt_tokens - result.cached_tokens) / seconds["first_token"]
     decode_rate = f" at {(count - 1) / seconds['decode']:.1f} tokens/s" if count > 1 else ""

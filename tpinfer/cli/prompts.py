@@ -16,6 +16,7 @@ def prompt_text(options: PromptOptions) -> str | None:
 
 
 def batch_columns(arguments: Arguments, prompt: str | None, strict: bool = True) -> Columns:
-    options, prompts = ColumnOptions.pick(arguments.values), PromptOptions.pick(arguments.values)
+    options = ColumnOptions.pick(arguments.values)
+    prompts = PromptOptions.pick(arguments.values)
     texts = {"prompt": prompt, "system": prompts.system} if options.prompt_fields else None
     return Columns(options.column or (), options.keep or (), texts, strict)

@@ -1,7 +1,6 @@
 """One question, with the answer streamed."""
 
 import signal
-from contextlib import closing
 from dataclasses import replace
 from typing import TextIO
 
@@ -10,9 +9,11 @@ from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, GeneralOptions
 from tpinfer.cli.printer import Printer, speed_text
 from tpinfer.cli.start import join_ranks, remark_on_idle_replicas, set_up_job
+from tpinfer.distributed.world import World
 from tpinfer.engine.client import Client
-from tpinfer.engine.inputs.requests import Request, RequestBuilder, require_visible
-from tpinfer.engine.outputs.results import Result
+from tpinfer.engine.inputs.builder import RequestBuilder
+from tpinfer.engine.outputs.results import Delta, Result
+from tpinfer.engine.request import Request
 from tpinfer.errors import Stopped
 from tpinfer.families.messages import media_parts
 from tpinfer.families.visuals import Library
@@ -20,7 +21,8 @@ from tpinfer.options import ModelOptions
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
-    values, world = arguments.values, join_ranks(arguments)
+    values = arguments.values
+    world = join_ranks(arguments)
     model_options = ModelOptions.pick(values)
     library = Library(model_options.timeout)
 
@@ -42,27 +44,33 @@ def main(arguments: Arguments, out: TextIO) -> int:
     remark_on_idle_replicas(setup)
     setup.prepare_for_engine()
     request = world.on_first(make_request)
-    world.together(lambda: require_visible(request))
+    world.together(request.require_visible)
     log.lap("Making and planning the request")
     printer = Printer(out, GeneralOptions.pick(values).json)
-    with closing(Client(setup, request)) as client, signals.stopping_together(world):
+    with Client(setup, first=request) as client, signals.stopping_together(world):
         try:
             for delta in client.stream(request):
-                try:
-                    if world.rank == 0 and not world.stop_signal:
-                        printer.show(delta)
-                except BrokenPipeError:
-                    world.stop_signal = signal.SIGPIPE
-                if delta.result and not world.stop_signal:
-                    _summarise(delta.result)
+                if world.rank == 0:
+                    _show(delta, printer, world)
         except Stopped as stopped:
             if stopped.number != signal.SIGPIPE:  # `| head` has all that it wants, which is no failure
                 raise
     return 0
 
 
+def _show(delta: Delta, printer: Printer, world: World) -> None:
+    try:
+        printer.show(delta)
+    except BrokenPipeError:
+        world.signals.note(signal.SIGPIPE)
+        return
+    if delta.result:
+        _summarise(delta.result)
+
+
 def _summarise(result: Result) -> None:
     log.note(f"Load {result.seconds['load']:.1f} s. {speed_text(result)}")
     for memory in result.ranks:
-        weights, peak = log.size_text(memory["weight_bytes"]), log.size_text(memory["peak_bytes"])
+        weights = log.size_text(memory["weight_bytes"])
+        peak = log.size_text(memory["peak_bytes"])
         log.note(f"Rank {memory['rank']}: weights {weights}, peak {peak}")

@@ -6,10 +6,13 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpinfer import log
 from tpinfer.errors import Stopped
+
+if TYPE_CHECKING:
+    from tpinfer.distributed.world import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 PR_SET_PDEATHSIG = 1
@@ -37,11 +40,13 @@ def install() -> None:
     def stop(number: int, _: object) -> None:
         _handle(signal.SIG_IGN)
         stopped = Stopped(number)
-        if dog := watchdog():
+        dog = watchdog()
+        if dog:
             dog.check_neighbours()  # torchrun sends TERM to the survivors of a crash, and the crash is the news
             dog.end_job(str(stopped), stopped.exit_code)
         log.note(str(stopped))
-        if module := sys.modules.get("tpinfer.distributed.watchdog"):
+        module = sys.modules.get("tpinfer.distributed.watchdog")
+        if module:
             module.exit_now(stopped.exit_code, str(stopped))
         os._exit(stopped.exit_code)
 
@@ -49,9 +54,9 @@ def install() -> None:
 
 
 @contextmanager
-def stopping_together(world: Any) -> Iterator[None]:
-    """Inside, a signal makes every rank raise `Stopped` at the same step. Afterwards the job is ending anyway."""
-    _handle(lambda number, _: setattr(world, "stop_signal", number))
+def stopping_together(world: "World") -> Iterator[None]:
+    """Inside, a signal stops every rank at the same step. Afterwards the job is ending anyway."""
+    _handle(lambda number, _: world.signals.note(number))
     try:
         yield
     finally:

@@ -12,7 +12,8 @@ from tpinfer.place import current_place
 
 
 def join_ranks(arguments: Arguments) -> World:
-    gpus, place = RankOptions.pick(arguments.values).gpus, current_place()
+    gpus = RankOptions.pick(arguments.values).gpus
+    place = current_place()
     advice = "Only the `tpinfer` script starts ranks."
     if gpus not in (None, place.local_size):
         raise InputError(f"--gpus {gpus} was given to {plural(place.local_size, 'rank')} on this node. {advice}")

@@ -21,7 +21,8 @@ LISTED_CAUSES = 10
 def main(arguments: Arguments, out: TextIO) -> int:
     if len(arguments.inputs) != 1:
         raise InputError("status takes one OUTPUT, the --output of a batch.")
-    [output], inputs = arguments.inputs, StatusOptions.pick(arguments.values).input
+    [output] = arguments.inputs
+    inputs = StatusOptions.pick(arguments.values).input
     status = status_of(read_ledger(output), _ids(arguments, inputs) if inputs else None)
     as_json = GeneralOptions.pick(arguments.values).json
     print(
@@ -48,7 +49,8 @@ def _lines(status: Status) -> Iterator[str]:
     yield f"{status.failed:>9,} failed"
     causes = list(status.failed_by_cause.items())
     yield from (f"{count:>13,} {cause}" for cause, count in causes[:LISTED_CAUSES])
-    if rest := causes[LISTED_CAUSES:]:
+    rest = causes[LISTED_CAUSES:]
+    if rest:
         yield f"{sum(count for _, count in rest):>13,} of other causes, which --json lists"
     if status.missing is not None:
         more = ", ..." if status.missing > len(status.missing_ids) else ""

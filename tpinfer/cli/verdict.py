@@ -36,7 +36,10 @@ LISTED_PROBLEMS = 20
 
 class Verdict:
     def __init__(self, case: Case, advice: list[str], batch: Survey | None = None) -> None:
-        self.case, self.plan, self.advice, self.batch = case, case.plan(), advice, batch
+        self.case = case
+        self.plan = case.plan()
+        self.advice = advice
+        self.batch = batch
         self.fits = self.plan.fits and not (batch and batch.num_too_large)
         self.layouts = candidates(case) if case.target.ranks > 1 else []
 
@@ -47,7 +50,8 @@ class Verdict:
         return EXIT_ROWS_FAILED if self.batch and self.batch.num_unusable else 0
 
     def as_json(self) -> str:
-        plan, batch = self.plan, self.batch
+        plan = self.plan
+        batch = self.batch
         fields = {
             "fits": self.fits,
             "model": self.case.family.name,
@@ -73,7 +77,8 @@ class Verdict:
         return json.dumps(fields)
 
     def as_table(self) -> str:
-        plan, family = self.plan, self.case.family
+        plan = self.plan
+        family = self.case.family
         layout = plan.target.layout
         rows = [HEADER, *(_rank_row(number, rank) for number, rank in enumerate(plan.ranks))]
         if layout.size > layout.tp:

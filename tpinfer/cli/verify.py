@@ -13,7 +13,7 @@ from tpinfer.cli.arguments import Arguments, GeneralOptions, VerifyOptions
 from tpinfer.cli.start import join_ranks, set_up_job
 from tpinfer.distributed import watchdog
 from tpinfer.distributed.world import World
-from tpinfer.engine.inputs.requests import RequestBuilder
+from tpinfer.engine.inputs.builder import RequestBuilder
 from tpinfer.errors import EXIT_DISAGREES
 from tpinfer.families.base import Family
 from tpinfer.families.messages import single_turn
@@ -35,7 +35,9 @@ class _Report:
     """Lines as they are found or, with --json, one object at the end, however early the end comes."""
 
     def __init__(self, out: TextIO, as_json: bool) -> None:
-        self.out, self.as_json, self.finished = out, as_json, False
+        self.out = out
+        self.as_json = as_json
+        self.finished = False
         self.fields: dict[str, Any] = {"setup": [], "speeds": {}, "agrees": False, "stages": []}
 
     def show(self, line: str) -> None:

@@ -18,7 +18,9 @@ class Channel:
     """Both ends have the same tag. A send blocks until the other end receives."""
 
     def __init__(self, world: World, peer: int, tag: int = 0) -> None:
-        self.world, self.peer, self.tag = world, peer, tag
+        self.world = world
+        self.peer = peer
+        self.tag = tag
 
     def send(self, message: Any) -> None:
         self.send_pickled(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
@@ -42,7 +44,9 @@ class Connection:
     """
 
     def __init__(self, channel: Channel, deliver: Callable[[Any], None] | None = None) -> None:
-        self.channel, self.world, self.peer = channel, channel.world, channel.peer
+        self.channel = channel
+        self.world = channel.world
+        self.peer = channel.peer
         self.arrived: SimpleQueue[Any] = SimpleQueue()
         self.deliver = deliver or self.arrived.put
         self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()

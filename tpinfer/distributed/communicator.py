@@ -13,18 +13,26 @@ from tpinfer.kernels import native
 class Communicator:
     def __init__(self, rank: int, size: int, launch: Callable[..., Any]) -> None:
         """`launch` makes a call where the watchdog can see it."""
-        self.rank, self.size, self.launch = rank, size, launch
+        self.rank = rank
+        self.size = size
+        self.launch = launch
         #: torch's group, or None for its default one.
         self.process_group: Any = None
         self.shared_memory: SharedMemory | None = None
         #: How many sums and gathers this rank has made, which tells how far it got in a forward pass that failed.
         self.num_calls = 0
+        #: If set, it is shown each tensor that `all_reduce` is given.
+        self.on_sum: Callable[[Tensor], None] | None = None
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place if `tensor` is contiguous."""
         if self.size == 1:
             return tensor
-        tensor = tensor.contiguous()
+        if self.on_sum:
+            self.on_sum(tensor)
+        return self._sum(tensor.contiguous())
+
+    def _sum(self, tensor: Tensor) -> Tensor:
         if self.shared_memory and tensor.dtype in native.FORMATS:
             self.launch(self.shared_memory.all_reduce, tensor)
         else:
@@ -39,7 +47,7 @@ class Communicator:
         if self.shared_memory:  # it has only sums
             gathered = tensor.new_zeros(self.size, *tensor.shape)
             gathered[self.rank] = tensor
-            return self.all_reduce(gathered)
+            return self._sum(gathered)
         gathered = tensor.new_empty(self.size, *tensor.shape)
         self.launch(dist.all_gather, list(gathered), tensor.contiguous(), group=self.process_group)
         self.num_calls += 1

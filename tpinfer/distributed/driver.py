@@ -40,5 +40,6 @@ def mismatch() -> str | None:
 
 
 def require_match() -> None:
-    if problem := mismatch():
+    problem = mismatch()
+    if problem:
         raise TpinferError(problem)

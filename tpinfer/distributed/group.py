@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from tpinfer import log
 from tpinfer.distributed.communicator import Communicator
-from tpinfer.errors import Stopped, TpinferError, explained
+from tpinfer.errors import TpinferError, explained
 
 if TYPE_CHECKING:
     from tpinfer.distributed.world import World
@@ -22,9 +22,11 @@ class Group:
     """Consecutive ranks of the world, such as one pipeline stage's. Its own `rank` counts from its first."""
 
     def __init__(self, world: "World", ranks: range) -> None:
-        self.world, self.ranks = world, ranks
+        self.world = world
+        self.ranks = ranks
         self.device: torch.device = world.device
-        self.rank, self.size = ranks.index(world.place.rank), len(ranks)
+        self.rank = ranks.index(world.place.rank)
+        self.size = len(ranks)
         self.name = f"{ranks.start} to {ranks.stop - 1}"
         self.communicator = Communicator(self.rank, self.size, self.launch)
         #: A gloo group for Python objects, so that they never wait behind GPU work.
@@ -54,7 +56,8 @@ class Group:
     @contextmanager
     def patiently(self) -> Iterator[None]:
         """For what takes as long as it takes, such as a download or a user's next question. It is not a stall."""
-        if watchdog := self.world.watchdog:
+        watchdog = self.world.watchdog
+        if watchdog:
             watchdog.patient += 1
         try:
             yield
@@ -85,7 +88,9 @@ class Group:
                 result = job()
         except Exception as error:
             failure = error
-        self.raise_any(failure)
+        shared_error = self.first_error(failure)
+        if shared_error:
+            raise shared_error from failure
         return result
 
     def on_first(self, job: Callable[[], T]) -> T:
@@ -93,20 +98,17 @@ class Group:
         result: Any = self.together(lambda: job() if self.rank == 0 else None)
         return self.broadcast_object(result)
 
-    def raise_any(self, failure: Exception | None, heed_signals: bool = True) -> None:
-        """Raise, on every rank, the signal that any has had or else the first rank's failure."""
-        own = explained(failure) if failure else None
-        if failure and own is not failure and log.verbose:
+    def first_error(self, failure: Exception | None) -> TpinferError | None:
+        """Give every rank the failure of the first rank that has one."""
+        errors = self.all_gather_object(self.sendable(failure) if failure else None)
+        return next(filter(None, errors), None)
+
+    def sendable(self, failure: Exception) -> TpinferError:
+        """Return this rank's failure as an error for every rank to raise."""
+        error = explained(failure)
+        if error is not failure and log.verbose:
             traceback.print_exception(failure)
-        reports = self.all_gather_object((self.world.stop_signal, own, self.world.host))
-        if heed_signals and (number := max(signal for signal, _, _ in reports)):
-            raise Stopped(number)
-        for rank, (_, error, host) in zip(self.ranks, reports):
-            if error:
-                raise _shared(error, rank, host) from failure
-
-
-def _shared(error: TpinferError, rank: int, host: str) -> TpinferError:
-    shared = type(error)(f"{error} (Seen by rank {rank} on {host}.)" if rank else str(error))
-    shared.shared = True
-    return shared
+        where = f" (Seen by rank {self.world.rank} on {self.world.host}.)" if self.world.rank else ""
+        shared = error.reworded(f"{error}{where}")
+        shared.shared = True
+        return shared

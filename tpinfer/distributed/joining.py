@@ -20,7 +20,7 @@ from tpinfer.errors import InputError, TpinferError
 from tpinfer.kernels import native
 from tpinfer.log import MIB
 from tpinfer.options import ModelOptions
-from tpinfer.place import Place, current_place, meeting_point
+from tpinfer.place import LISTENER_VARIABLE, Place, current_place, meeting_point
 
 #: torch's own timeout blames the rank that waits and cannot tell a download from a stall, so the watchdog decides.
 NEVER = timedelta(days=7)
@@ -127,7 +127,8 @@ def _share_memory(group: Group, options: ModelOptions) -> None:
 
 def _meet(world: World, seconds: float) -> Any:
     """Form the process group and prove it with a first collective, before any weights load. Returns its store."""
-    where, store = "the script's own process group", None
+    where = "the script's own process group"
+    store = None
 
     def complaint() -> str:
         return f"The {world.size} ranks did not meet at {where} within {seconds:g} s: {_why_not_met(world, store)}"
@@ -140,7 +141,9 @@ def _meet(world: World, seconds: float) -> Any:
                 host, port = meeting_point()
                 where = f"{host}:{port}"
                 hosts_it = world.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-                base = dist.TCPStore(host, port, world.size, hosts_it, NEVER, wait_for_workers=False, multi_tenant=True)
+                listener = int(os.environ[LISTENER_VARIABLE]) if hosts_it and LISTENER_VARIABLE in os.environ else None
+                settings: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True}
+                base = dist.TCPStore(host, port, world.size, hosts_it, NEVER, master_listen_fd=listener, **settings)
             prefix = f"tpinfer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             store = dist.PrefixStore(prefix, base.clone())  # a connection of its own, never blocked by torch's
             store.set(f"here{world.rank}", "")

@@ -83,14 +83,16 @@ def timer_slack(seconds: float) -> Iterator[None]:
 def host_memory() -> tuple[int, int]:
     """Free and total bytes, within the limit of the container or SLURM job if there is one."""
     memory = psutil.virtual_memory()
-    free, total = memory.available, memory.total
+    free = memory.available
+    total = memory.total
     with suppress(OSError):
         own = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
         for folder in (own, *own.parents):
             with suppress(OSError, ValueError):  # no limit reads "max"
                 limit = int((folder / "memory.max").read_text())
                 used = int((folder / "memory.stat").read_text().split()[1])  # anonymous pages; the rest is cache
-                free, total = min(free, limit - used), min(total, limit)
+                free = min(free, limit - used)
+                total = min(total, limit)
     return free, total
 
 

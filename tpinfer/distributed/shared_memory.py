@@ -40,8 +40,10 @@ def connect(rank: int, ranks: int, gather: Callable[[Any], list[Any]]) -> tuple[
             # In another container, the same path is another process's file.
             if label not in os.readlink(path):
                 raise OSError("the ranks do not see each other's processes")
-            memory, cause = SharedMemory(path, rank, ranks), None
+            memory = SharedMemory(path, rank, ranks)
+            cause = None
         except OSError as error:
-            memory, cause = None, first_line(error)
+            memory = None
+            cause = first_line(error)
         cause = next(filter(None, gather(cause)), None)
     return (None, cause) if cause else (memory, None)

@@ -55,18 +55,27 @@ class Watchdog:
     def __init__(
         self, store: Any, rank: int, peers: Sequence[Peer], timeout: float, links: nccl.Links, queue: DeviceQueue | None
     ) -> None:
-        self.store, self.rank, self.peers, self.timeout = store, rank, peers, timeout
-        self.links, self.queue = links, queue
+        self.store = store
+        self.rank = rank
+        self.peers = peers
+        self.timeout = timeout
+        self.links = links
+        self.queue = queue
         self.calls: dict[str, int] = {}
-        self.group, self.awaited = "", range(0)
-        self.waiting, self.patient = False, 0
+        self.group = ""
+        self.awaited = range(0)
+        self.waiting = False
+        self.patient = 0
         #: Whether it is in a step that no other rank waits for in a collective, and so has to watch itself.
         self.is_unwatched = False
-        self.beats, self.polls = [Beat()] * len(peers), 0
+        self.beats = [Beat()] * len(peers)
+        self.polls = 0
         #: For each rank, the seconds since its last beat.
         self.silent = [0.0] * len(peers)
         self.suspicious = False
-        self.closed, self.left, self.ending = threading.Event(), threading.Event(), threading.Lock()
+        self.closed = threading.Event()
+        self.left = threading.Event()
+        self.ending = threading.Lock()
         # Two threads, since a call to the store blocks when the process that hosts it is the frozen one.
         self.threads = [threading.Thread(target=job, daemon=True) for job in (self._exchange, self._judge)]
         for thread in self.threads:
@@ -77,7 +86,9 @@ class Watchdog:
 
     def begin_wait(self, group: str, ranks: range) -> None:
         self.calls[group] = self.calls.get(group, 0) + 1
-        self.group, self.awaited, self.waiting = group, ranks, True
+        self.group = group
+        self.awaited = ranks
+        self.waiting = True
 
     @contextmanager
     def watching_itself(self) -> Iterator[None]:
@@ -180,10 +191,14 @@ class Watchdog:
 
     def _judge(self) -> None:
         # Time is counted in this thread's own ticks, so that suspending the whole job is not a stall.
-        seen, silent = self.beats, self.silent
-        progress, blocked_for, stalled_for = None, 0.0, 0.0
+        seen = self.beats
+        silent = self.silent
+        progress = None
+        blocked_for = 0.0
+        stalled_for = 0.0
         while not self.closed.wait(TICK):
-            beats, own = self.beats, self._beat()
+            beats = self.beats
+            own = self._beat()
             silent = [0 if new != old or new.done else quiet + TICK for new, old, quiet in zip(beats, seen, silent)]
             self.silent = silent
             blocked = (own.waiting or self.is_unwatched) and self._progress() == progress
@@ -191,7 +206,8 @@ class Watchdog:
             excused = any(beat.patient for beat in involved.values())
             blocked_for = blocked_for + TICK if blocked else 0
             stalled_for = stalled_for + TICK if blocked and not excused else 0
-            seen, progress = beats, self._progress()
+            seen = beats
+            progress = self._progress()
             limit = SUSPICION_SECONDS if self.suspicious else max(self.timeout, SUSPICION_SECONDS)
             if own.waiting:  # otherwise a neighbour that has gone may simply have finished
                 self.check_neighbours()
@@ -216,7 +232,8 @@ class Watchdog:
 
     def _involved(self, own: Beat, beats: Sequence[Beat]) -> dict[int, Beat]:
         """This rank, those that it waits for, those that they wait for, and so on."""
-        involved, unvisited = {self.rank: own}, [own]
+        involved = {self.rank: own}
+        unvisited = [own]
         while unvisited:
             beat = unvisited.pop()
             for rank in range(*beat.awaited) if beat.waiting else ():

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from tpinfer.distributed import nccl
 from tpinfer.distributed.device_queue import DeviceQueue
 from tpinfer.distributed.group import Group
+from tpinfer.distributed.signals import Signals
 from tpinfer.distributed.watchdog import Watchdog
 from tpinfer.place import Place
 
@@ -22,7 +23,8 @@ class World(Group):
     """One rank on its own, until `joining.join` connects it to the others."""
 
     def __init__(self, place: Place, device: torch.device) -> None:
-        self.place, self.device = place, device
+        self.place = place
+        self.device = device
         super().__init__(self, range(place.size))
         self.host = socket.gethostname()
         #: Of every rank.
@@ -36,8 +38,7 @@ class World(Group):
         #: The groups that this rank is in, by their size.
         self.groups: dict[int, Group] = {self.size: self}
         self.next_tag = 1
-        #: A signal handler sets this, and the ranks stop together at their next step.
-        self.stop_signal = 0
+        self.signals = Signals()
         #: Holders of CUDA graphs. NCCL waits for every graph that uses it to go before it shuts down.
         self.graphs: WeakSet[Any] = WeakSet()
         #: Connections whose threads are inside gloo, which must leave it before it shuts down.
@@ -66,7 +67,8 @@ class World(Group):
 
     def wait_for(self, name: str, ranks: range, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Make a call that blocks on those ranks. Calls are counted by `name`, which shows a rank that is behind."""
-        if (watchdog := self.watchdog) is None:
+        watchdog = self.watchdog
+        if watchdog is None:
             return call(*args, **kwargs)
         watchdog.begin_wait(name, ranks)
         try:

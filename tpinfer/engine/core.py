@@ -1,358 +1,175 @@
-"""The engine's core. It outlives any request, and every rank of a replica's first stage steps it alike."""
+"""The engine's core: it schedules, runs and samples. Every rank of a replica's first stage steps its own copy alike."""
 
-import math
-from collections import defaultdict, deque
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from collections import defaultdict
 
-import torch
 from torch import Tensor
 
-from tpinfer.engine.generation import Completion, Generation, SampledToken, StepOutput
-from tpinfer.engine.inputs.requests import Request
-from tpinfer.engine.ranks.inbox import Abort, Add, Command, Inbox, Reject, Relayed, Transferred
-from tpinfer.engine.ranks.pipeline import Pipeline
-from tpinfer.engine.running.pixels import PixelFeed
-from tpinfer.engine.running.runner import Runner
-from tpinfer.engine.running.vision import DamagedFrames, count_damaged
-from tpinfer.engine.sampling import drafting
-from tpinfer.engine.sampling.sampler import sample
+from tpinfer.engine.drafting import guess_drafts
+from tpinfer.engine.drawing import Drawer
+from tpinfer.engine.generation import Generation, new_sequences
+from tpinfer.engine.outputs.outbox import Outbox
+from tpinfer.engine.outputs.step_output import SampledToken
+from tpinfer.engine.request import Request
+from tpinfer.engine.running.executor import Executor
+from tpinfer.engine.running.vision import VisionTower
 from tpinfer.engine.scheduling.batches import Batch, PrefillBatch
-from tpinfer.engine.scheduling.cache_manager import CacheManager
 from tpinfer.engine.scheduling.scheduler import Scheduler
 from tpinfer.engine.scheduling.sequence import RequestId
-from tpinfer.engine.scheduling.window_pages import WindowPages
-from tpinfer.errors import InputError, Stopped, TpinferError, explained
-
-
-class _Launched(NamedTuple):
-    batch: Batch
-    #: None while the batch is on the later stages.
-    logits: Tensor | None
+from tpinfer.errors import TpinferError
 
 
 class Core:
-    """Commands come through its inbox. One thread steps."""
+    """One thread calls it. What each step produces goes to `outbox`."""
 
-    def __init__(
-        self, runner: Runner, pipeline: Pipeline | None, max_num_batched_tokens: int, safer_dtypes: list[str]
-    ) -> None:
-        self.runner, self.group, self.pipeline, self.safer_dtypes = runner, runner.group, pipeline, safer_dtypes
-        self.scheduler = _new_scheduler(runner, max_num_batched_tokens, pipeline.num_stages if pipeline else 1)
-        self.inbox = Inbox(self.group)
-        self.outbox: list[StepOutput] = []
-        self.relayed: list[Any] = []
-        self.launched: deque[_Launched] = deque()
+    def __init__(self, scheduler: Scheduler, vision: VisionTower, executor: Executor, drawer: Drawer) -> None:
+        self.scheduler = scheduler
+        self.vision = vision
+        self.executor = executor
+        self.runner = executor.runner
+        self.drawer = drawer
+        self.outbox = Outbox(executor.memory, vision.damaged_frames)
+        #: The unfinished samples of all requests.
         self.generations: dict[RequestId, Generation] = {}
-        #: By unfinished request, a place for each of its samples.
-        self.completions: dict[RequestId, list[Completion | None]] = {}
-        self.damaged_frames = DamagedFrames()
-        #: For the next request, if its frames are already being decoded.
-        self.early_pixels: PixelFeed | None = None
 
-    def step(self) -> None:
-        """Adds to the outbox. Raises `Stopped` on every rank if any has had a signal, and can then go on."""
-        for command in self.inbox.take(idle=not self.scheduler.sequences and not self.launched):
-            self._apply(command)
-        if batch := self.scheduler.schedule():
+    def step(self) -> bool:
+        """Take one step. Returns False if there was nothing to do, so that the caller can wait for news."""
+        for sample_id, error in self.vision.encode().items():
+            self._fail_sample(sample_id, error)
+
+        batch = self.scheduler.schedule(self.vision.room_for_pieces)
+        self._begin_admitted()
+        if batch:
             self._launch(batch)
-        if self.launched and (batch is None or len(self.launched) == self.scheduler.num_stages):
-            self._complete(*self.launched.popleft())
-        elif self.pipeline and not self.launched:
-            self.pipeline.collect_signals()
 
-    def take_relayed(self) -> list[Any]:
-        messages, self.relayed = self.relayed, []
-        return messages
+        # A pipeline keeps a batch under way for each stage, for as long as there are batches to launch.
+        num_launched = self.executor.num_launched
+        if num_launched and (batch is None or num_launched == self.executor.num_stages):
+            self._collect()
 
-    def take_outputs(self) -> list[StepOutput]:
-        outputs, self.outbox = self.outbox, []
-        return outputs
+        self.vision.close_unused()
+        return bool(batch or num_launched or self.scheduler.admitted or self.vision.has_encoded)
 
-    def fail_all(self, error: BaseException) -> None:
-        """After a step broke off at an unknown point, when nothing in the cache can be trusted."""
-        for generation in self.generations.values():
-            generation.close()
-        self.outbox += [StepOutput(request_id, error=explained(error)) for request_id in self.completions]
-        self.generations.clear()
-        self.completions.clear()
-        self.launched.clear()
-        self.scheduler = _new_scheduler(self.runner, self.scheduler.max_num_batched_tokens, self.scheduler.num_stages)
+    # Requests
+
+    def add(self, request_id: RequestId, request: Request) -> None:
+        self.outbox.expect(request_id, request)
+        prompter = self.runner.family.prompter
+        draws = self.runner.group.rank == 0
+        for sequence in new_sequences(request_id, request, self.runner.cache.spec):
+            self.generations[sequence.request_id] = Generation(sequence, request, prompter, draws)
+            self.scheduler.add(sequence)
+
+    def abort(self, request_id: RequestId) -> None:
+        """End the request's answers where they are."""
+        for sample_id in self.outbox.unfinished_samples(request_id):
+            self._finish(sample_id, None, "abort")
+
+    def fail(self, request_id: RequestId, error: TpinferError) -> None:
+        for sample_id in self.outbox.unfinished_samples(request_id):
+            self._remove(sample_id, save_state=False)
+        self.outbox.add_error(request_id, error)
 
     def close(self) -> None:
         for generation in self.generations.values():
             generation.close()
-        self.inbox.close()
-        if self.pipeline:
-            self.pipeline.close()
+        self.vision.close()
+        self.executor.close()
 
-    # The parts of a step
+    # Running
 
-    def _apply(self, command: Command) -> None:
-        if isinstance(command, Relayed):
-            self.relayed.append(command.message)
-            return
-        request_id = command.request_id
-        if isinstance(command, Add):
-            self._start(request_id, command.request)
-            if not self.inbox.start_transfer(command):
-                self._enqueue(request_id)
-        elif isinstance(command, Reject):
-            self._fail(request_id, command.error)
-        elif isinstance(command, Abort):
-            for sample_id in self._unfinished_samples(request_id):
-                self._finish(sample_id, None, "abort")
-        elif isinstance(command, Transferred):
-            self._enqueue(request_id)
-
-    def _start(self, request_id: RequestId, request: Request) -> None:
-        """Each sample is a sequence of its own. The later ones find the first one's prompt in the cache."""
-        count = request.sampling.n or 1
-        self.completions[request_id] = [None] * count
-        for number in range(count):
-            sample_id = request_id._replace(sample=number)
-            self.generations[sample_id] = Generation(sample_id, request, self.runner)
-        if self.early_pixels:
-            self.generations[request_id].adopt(self.early_pixels)
-            self.early_pixels = None
-
-    def _enqueue(self, request_id: RequestId) -> None:
-        for sample_id in self._unfinished_samples(request_id):
-            self.scheduler.add(self.generations[sample_id].sequence)
-
-    def _unfinished_samples(self, request_id: RequestId) -> list[RequestId]:
-        places = enumerate(self.completions.get(request_id, ()))
-        return [request_id._replace(sample=number) for number, completion in places if completion is None]
-
-    def _prefetch_media(self) -> None:
-        """For the next sequence in line, unless it is likely to find its first picture or video in the cache."""
-        if not self.scheduler.waiting:
-            return
-        sequence = self.scheduler.waiting[0]
-        generation = self.generations[sequence.request_id]
-        if sequence.media and not generation.considered_for_prefetch:
-            generation.considered_for_prefetch = True
-            shared = [sequence.common_prefix(other) for other in self.scheduler.running]
-            if max([self.scheduler.cache.find_prefix(sequence).num_tokens, *shared]) <= sequence.media.start:
-                generation.prefetch()
+    def _begin_admitted(self) -> None:
+        for sequence in self.scheduler.admitted:
+            generation = self.generations[sequence.request_id]
+            generation.begin()
+            if sequence.is_running and sequence.needs_features:
+                self.vision.open(sequence, generation.request.prompt)
 
     def _launch(self, batch: Batch) -> None:
-        self.runner.update_cache(batch.update)
-        if self.pipeline:
-            self.pipeline.updates.append(batch.update)
-        self._prefetch_media()
-        if isinstance(batch, PrefillBatch):
-            batch, features = self._encode_media(batch)
-            batch, output = self._prefill(batch, features)
-            has_run = bool(batch.chunks)
-        else:
-            features, output, has_run = [], self.runner.decode(batch, self._may_use_graphs()), True
-        self.scheduler.commit(batch)
-        if self.pipeline and has_run:
-            self.pipeline.send(batch, output, features, self._may_use_graphs())
-            self.launched.append(_Launched(batch, None))
-        else:
-            self.launched.append(_Launched(batch, output))
-
-    def _complete(self, batch: Batch, logits: Tensor | None) -> None:
-        if logits is None:
-            batch, logits = self._finish_forward(batch)
-        # A sequence can have ended while its batch was on the later stages.
-        sample_ids = {row: own for row, own in batch.sampled_ids.items() if own in self.generations}
-        sampled_rows: dict[RequestId, list[int]] = defaultdict(list)
-        stop_signal = 0
-        while True:
-            own_logits = _take_rows(logits, list(sample_ids))
-            sampled_tokens, signal = self._sample(list(sample_ids.values()), own_logits)
-            self._emit(list(sample_ids.values()), sampled_tokens)
-            stop_signal = stop_signal or signal
-            for row, sample_id in sample_ids.items():
-                sampled_rows[sample_id].append(row)
-            if not (sample_ids := self.scheduler.accept_drafts(batch, sample_ids)):
-                break
-            for sample_id in sample_ids.values():
-                self.generations[sample_id].accepted_drafts += 1
-        self.scheduler.release_drafts(batch)
-        self._draft(sampled_rows)
-        if stop_signal:
-            raise Stopped(stop_signal)
-
-    def _draft(self, sampled_rows: dict[RequestId, list[int]]) -> None:
-        """For the sequences that go on, given the rows of the logits from which they have just drawn."""
-        method = self.runner.blueprint.options.speculate
-        if method == "off":
-            return
-        generations = [self.generations[own] for own in sampled_rows if own in self.generations]
-        rows = {own.sequence: sampled_rows[own.sequence.request_id] for own in generations if own.sequence.is_decoding}
-        if method == "mtp":
-            drafts = drafting.from_head(rows, partial(self.runner.draft, use_graphs=self._may_use_graphs()))
-        else:
-            drafts = {sequence: drafting.from_ngrams(sequence) for sequence in rows}
-        for generation in generations:
-            generation.propose(drafts.get(generation.sequence, []))
-
-    def _finish_forward(self, batch: Batch) -> tuple[Batch, Tensor]:
-        """Waits for the batch to come round. Returns the part of it that ran, and its logits."""
-        assert self.pipeline
-        hidden = self.pipeline.receive()
-        if isinstance(hidden, Tensor):
-            return batch, self.runner.head(hidden, self._may_use_graphs()) if len(hidden) else hidden
-        assert isinstance(batch, PrefillBatch)
-        # The batches behind it, and any prefix in the cache, may rest on what it failed to compute.
-        while self.launched:
-            if self.launched.popleft().logits is None:
-                self.pipeline.receive()
-        self.scheduler.restart()
-        self._blame(batch, hidden)
-        return replace(batch, chunks=()), torch.empty(0)
-
-    def _prefill(self, batch: PrefillBatch, features: list[Tensor]) -> tuple[PrefillBatch, Tensor]:
-        """Returns the part of the batch that ran, and the runner's output."""
-        try:
-            output = self.runner.prefill(batch, features) if batch.chunks else torch.empty(0)
-        except TpinferError as error:
-            if not error.shared:
-                raise
+        chunks = batch.chunks if isinstance(batch, PrefillBatch) else ()
+        features = self.vision.take_features(chunks, self.scheduler.sequences)
+        error = self.executor.launch(batch, features, self._may_use_graphs())
+        if error:
             self._blame(batch, error)
-            return replace(batch, chunks=()), torch.empty(0)
-        for chunk in batch.chunks:
-            self.generations[chunk.request_id].end_chunk(chunk)
-        return batch, output
-
-    @torch.inference_mode()
-    def _encode_media(self, batch: PrefillBatch) -> tuple[PrefillBatch, list[Tensor]]:
-        """A request whose media cannot be read leaves the batch."""
-        features = {}
-        for index, chunk in enumerate(batch.chunks):
-            try:
-                if generation := self.generations.get(chunk.request_id):
-                    features[index] = generation.begin_chunk(chunk)
-            except TpinferError as error:
-                if isinstance(error, Stopped) or not error.shared:
-                    raise
-                self._fail(chunk.request_id, error)
-        kept = [index for index, chunk in enumerate(batch.chunks) if chunk.request_id in self.generations]
-        batch = replace(batch, chunks=tuple(batch.chunks[index] for index in kept))
-        return batch, [own for index in kept if (own := features[index]) is not None]
-
-    def _blame(self, batch: PrefillBatch, error: TpinferError) -> None:
-        """A prefill step has failed. If several requests shared it, each tries again in a step of its own."""
-        suspects = list(dict.fromkeys(chunk.request_id for chunk in batch.chunks))
-        if len(suspects) == 1 and suspects[0] in self.generations:
-            self._fail(suspects[0], error)
             return
-        for sequence in [own for own in self.scheduler.running if own.request_id in suspects]:
-            self.scheduler.preempt(sequence, save_state=False)
+        self.scheduler.commit(batch)
+        for chunk in chunks:
+            self.generations[chunk.request_id].show_progress(chunk)
+
+    def _collect(self) -> None:
+        batch, logits = self.executor.collect(self._may_use_graphs())
+        if isinstance(logits, TpinferError):
+            self.scheduler.restart()  # any prefix in the cache may rest on what the later stage failed to compute
+            self._blame(batch, logits)
+        else:
+            self._sample(batch, logits)
+
+    def _blame(self, batch: Batch, error: TpinferError) -> None:
+        """Fail the request whose prefill has failed. If several shared the step, each tries again in one of its own."""
+        assert isinstance(batch, PrefillBatch)
+        suspects = {chunk.request_id for chunk in batch.chunks}
+        if len(suspects) == 1:
+            self._fail_sample(suspects.pop(), error)
+            return
+        for sequence in list(self.scheduler.running):
+            if sequence.request_id in suspects:
+                self.scheduler.preempt(sequence, save_state=False)
 
     def _may_use_graphs(self) -> bool:
-        return all(self.generations[own.request_id].request.graphs for own in self.scheduler.running)
+        return all(self.generations[sequence.request_id].request.graphs for sequence in self.scheduler.running)
 
-    def _sample(self, sample_ids: list[RequestId], logits: Tensor) -> tuple[list[SampledToken | None], int]:
-        """The first rank draws. One sum then tells all the tokens, whether commands wait, and any rank's signal."""
-        group, generations = self.group, [self.generations[sample_id] for sample_id in sample_ids]
-        top_counts = [generation.request.sampling.top_logprobs or 0 for generation in generations]
-        num_top = max(top_counts, default=0)
-        width = 2 + 2 * num_top
-        if group.rank == 0 and generations:
-            drawn = _draw(generations, logits, num_top).flatten()  # float32 holds any token id exactly
+    # Sampling
+
+    def _sample(self, batch: Batch, logits: Tensor) -> None:
+        """Draw each sequence's next token, and then one more for as long as the drawn token is the next draft."""
+        # A sequence can have ended while its batch was on the later stages.
+        rows = {row: sample_id for row, sample_id in batch.sampled_ids.items() if sample_id in self.generations}
+        drawn_rows: dict[RequestId, list[int]] = defaultdict(list)
+        while True:
+            tokens = self.drawer.draw(logits, {row: self.generations[sample_id] for row, sample_id in rows.items()})
+            for (row, sample_id), token in zip(rows.items(), tokens):
+                drawn_rows[sample_id].append(row)
+                self._append(sample_id, token)
+            rows = self.scheduler.accept_drafts(batch, rows)
+            if not rows:
+                break
+            for sample_id in rows.values():
+                self.generations[sample_id].accepted_drafts += 1
+        self.scheduler.release_drafts(batch)
+        if self.runner.blueprint.options.speculate != "off":
+            self._propose_drafts(drawn_rows)
+
+    def _append(self, sample_id: RequestId, token: SampledToken | TpinferError) -> None:
+        if sample_id not in self.generations:  # another sample of its request has just failed
+            return
+        if isinstance(token, TpinferError):
+            self._fail_sample(sample_id, token)
+            return
+        finish_reason = self.generations[sample_id].append(token)
+        if finish_reason:
+            self._finish(sample_id, token, finish_reason)
         else:
-            drawn = torch.zeros(len(generations) * width, device=group.device)
-        head = [0.0] * (group.size + 1)
-        head[group.rank], head[-1] = group.world.stop_signal, len(self.inbox)
-        step_output = torch.cat((torch.tensor(head).to(group.device, non_blocking=True), drawn))
-        values = group.wait(group.communicator.all_reduce(step_output).tolist)
-        *signals, num_commands = values[: len(head)]
-        self.inbox.announced = num_commands > 0
-        rows = [values[start : start + width] for start in range(len(head), len(values), width)]
-        return list(map(_sampled_token, rows, top_counts)), int(max(signals))
+            self.outbox.add_token(sample_id, token)
 
-    def _emit(self, sample_ids: list[RequestId], sampled_tokens: list[SampledToken | None]) -> None:
-        for sample_id, token in zip(sample_ids, sampled_tokens):
-            if (generation := self.generations.get(sample_id)) is None:
-                pass  # another sample of its request has failed
-            elif token is None or not math.isfinite(token.logprob):
-                self._fail(sample_id, self._why_no_token(generation, has_finite_logits=token is None))
-            elif finish_reason := generation.append(token):
-                self._finish(sample_id, token, finish_reason)
-            else:
-                self.outbox.append(StepOutput(sample_id, generation.request, token))
+    def _propose_drafts(self, drawn_rows: dict[RequestId, list[int]]) -> None:
+        going_on = [self.generations[sample_id] for sample_id in drawn_rows if sample_id in self.generations]
+        rows = {generation.sequence: drawn_rows[generation.sample_id] for generation in going_on}
+        drafts = guess_drafts(self.runner, rows, self._may_use_graphs())
+        for generation in going_on:
+            generation.propose(drafts.get(generation.sequence, []))
 
-    def _why_no_token(self, generation: Generation, has_finite_logits: bool) -> TpinferError:
-        if error := self.group.broadcast_object(None if self.group.rank else generation.sampler.error):
-            return error
-        if has_finite_logits:
-            return InputError("No token is left to draw, after the penalties, any processors and the answer's form.")
-        return _non_finite(self.safer_dtypes)
+    # Ending
 
     def _finish(self, sample_id: RequestId, token: SampledToken | None, finish_reason: str) -> None:
-        generation, request_id = self.generations[sample_id], sample_id._replace(sample=0)
-        self._retire(sample_id, save_state=True)
-        visuals = generation.request.prompt.visuals
-        memory = [self.runner.memory(), *(self.pipeline.later_memory if self.pipeline else ())]
-        for other in self.generations.values():  # one that is still running may have decoded its frames
-            self.damaged_frames.note(other.request.prompt.visuals)
-        found = [self.damaged_frames.found_in(visual) for visual in visuals]
-        lanes, damage = zip(*self.group.all_gather_object((memory, found)))
-        ranks = [own for stage in zip(*lanes) for own in stage]
-        completions = self.completions[request_id]
-        counts = list(map(count_damaged, visuals, zip(*damage)))
-        completions[sample_id.sample] = generation.completion(finish_reason, ranks, counts)
-        every = tuple(filter(None, self.completions.pop(request_id))) if all(completions) else ()
-        self.outbox.append(StepOutput(sample_id, generation.request, token, ends_sample=True, completions=every))
+        generation = self._remove(sample_id, save_state=True)
+        self.outbox.add_ending(sample_id, token, generation.completion(finish_reason))
 
-    def _fail(self, sample_id: RequestId, error: TpinferError) -> None:
-        """The whole request, with any other samples."""
-        request_id = sample_id._replace(sample=0)
-        for other in self._unfinished_samples(request_id):
-            self._retire(other, save_state=False)
-        self.completions.pop(request_id, None)
-        error.shared = True
-        self.outbox.append(StepOutput(request_id, error=error))
+    def _fail_sample(self, sample_id: RequestId, error: TpinferError) -> None:
+        """Fail the sample's whole request, unless it has ended already."""
+        if sample_id in self.generations:
+            self.fail(sample_id.with_sample(0), error)
 
-    def _retire(self, request_id: RequestId, save_state: bool) -> None:
-        if request_id in self.scheduler.sequences:
-            self.scheduler.remove(request_id, save_state)
-        if generation := self.generations.pop(request_id, None):
-            self.damaged_frames.note(generation.request.prompt.visuals)
-            generation.close()
-
-
-def _take_rows(logits: Tensor, rows: list[int]) -> Tensor:
-    if len(rows) == len(logits):
-        return logits
-    return logits[torch.tensor(rows, dtype=torch.long).to(logits.device, non_blocking=True)]
-
-
-@torch.inference_mode()
-def _draw(generations: list[Generation], logits: Tensor, num_top: int) -> Tensor:
-    drawn = sample(logits, [generation.sampler for generation in generations], num_top)
-    for row, generation in enumerate(generations):
-        if generation.request.forced_token_ids:
-            drawn[row, :2] = generation.force(logits[row])
-    return drawn
-
-
-def _sampled_token(row: list[float], num_top: int) -> SampledToken | None:
-    """From a row as `sample` gives it. None if the logits were finite, and yet no token could be drawn."""
-    token_id, logprob, *top = row
-    if not math.isfinite(logprob):
-        return SampledToken(0, logprob)
-    if math.isnan(token_id):
-        return None
-    top_ids, top_logprobs = top[: len(top) // 2], top[len(top) // 2 :]
-    return SampledToken(int(token_id), logprob, tuple(zip(map(int, top_ids[:num_top]), top_logprobs)))
-
-
-def _new_scheduler(runner: Runner, max_num_batched_tokens: int, num_stages: int) -> Scheduler:
-    spec = runner.cache.spec
-    windows = WindowPages(spec.window, spec.page_size, spec.most_window_pages) if spec.window else None
-    cache = CacheManager(
-        spec.page_size, spec.max_num_seqs, spec.checkpoint_rows, spec.is_paged, windows, spec.draft_rows
-    )
-    return Scheduler(cache, max_num_batched_tokens, num_stages)
-
-
-def _non_finite(safer_dtypes: list[str]) -> TpinferError:
-    remedy = f"Try --dtype {' or '.join(safer_dtypes)}, and run" if safer_dtypes else "Run"
-    return TpinferError(f"The model gave non-finite logits. {remedy} `tpinfer verify` to find where.")
+    def _remove(self, sample_id: RequestId, save_state: bool) -> Generation:
+        self.scheduler.remove(sample_id, save_state)
+        generation = self.generations.pop(sample_id)
+        generation.close()
+        return generation

@@ -1,152 +1,99 @@
 """One sample of a request inside the core, from its arrival to its last token."""
 
 import time
-from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tpinfer import log
-from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.outputs.step_output import Completion, SampledToken
 from tpinfer.engine.outputs.transcript import Transcript
-from tpinfer.engine.running.pixels import PixelFeed
-from tpinfer.engine.running.runner import Runner
-from tpinfer.engine.running.vision import VisionFeed, no_features
+from tpinfer.engine.request import Request
 from tpinfer.engine.sampling.guide import Guide
 from tpinfer.engine.sampling.sampler import Sampler
 from tpinfer.engine.scheduling.batches import Chunk
 from tpinfer.engine.scheduling.sequence import RequestId, Sequence
-from tpinfer.errors import Stopped, TpinferError
+from tpinfer.families.prompter import Prompter
+from tpinfer.model.cache import CacheSpec
 
 
-class SampledToken(NamedTuple):
-    token_id: int
-    logprob: float
-    #: The likeliest tokens' ids and log-probabilities, if they were asked for.
-    top: tuple[tuple[int, float], ...] = ()
-
-
-@dataclass(frozen=True)
-class Completion:
-    finish_reason: str
-    cached_tokens: int
-    tokens: list[SampledToken]
-    seconds: dict[str, float]
-    ranks: list[dict[str, int]]
-    #: For each picture or video.
-    damaged_frames: list[int]
-    accepted_drafts: int = 0
-    forced_logits: list[Tensor] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class StepOutput:
-    """What a step did for one sample. A request's last output has every sample's completion, or else an error."""
-
-    request_id: RequestId
-    request: Request | None = None
-    token: SampledToken | None = None
-    ends_sample: bool = False
-    completions: tuple[Completion, ...] = ()
-    error: TpinferError | None = None
-
-    @property
-    def is_last(self) -> bool:
-        return bool(self.completions) or self.error is not None
+def new_sequences(request_id: RequestId, request: Request, spec: CacheSpec) -> list[Sequence]:
+    """Return a sequence for each of the request's samples. The later ones will find the first's prompt in the cache."""
+    prompt = request.prompt
+    first = Sequence(
+        request_id,
+        prompt.ids,
+        prompt.cache_keys(),
+        request.positions,
+        request.pool_needs,
+        spec.page_size,
+        num_pieces=sum(len(visual.pieces) for visual in prompt.visuals),
+        keeps_media_whole=spec.keeps_media_whole,
+    )
+    return [first.fork(sample) for sample in range(request.num_samples)]
 
 
 class Generation:
-    def __init__(self, request_id: RequestId, request: Request, runner: Runner) -> None:
-        self.request, self.runner, prompt = request, runner, request.prompt
-        self.sequence = Sequence(
-            request_id,
-            prompt.ids,
-            prompt.cache_keys(),
-            request.positions,
-            request.num_slots,
-            request.kv_capacity,
-            runner.page_size,
-            runner.cache.spec.keeps_media_whole,
-        )
-        self.prompter, self.sample = runner.family.prompter, request_id.sample
-        #: Text is made elsewhere. It is needed here only to find a stop.
-        may_stop = request.sampling.stop or request.ends_after_call
-        self.transcript = Transcript(self.prompter, request) if may_stop else None
+    """It is cheap to make, since many may wait. What a sample needs for drawing is made when it is first used."""
+
+    def __init__(self, sequence: Sequence, request: Request, prompter: Prompter, draws: bool) -> None:
+        """`draws` is true on the rank that samples."""
+        self.sequence = sequence
+        self.request = request
+        self.prompter = prompter
+        self.draws = draws
         self.tokens: list[SampledToken] = []
         self.accepted_drafts = 0
         self.forced_logits: list[Tensor] = []
-        self.feed: VisionFeed | None = None
-        self.considered_for_prefetch = False
         self.progress: log.Progress | None = None
-        self.started_at = self.first_token_at = 0.0
+        self.started_at = 0.0
+        self.first_token_at = 0.0
 
-    def adopt(self, pixels: PixelFeed) -> None:
-        """A feed for the same prompt, which began before the weights were loaded. Its media note any damaged frames."""
-        self.request, runner = replace(self.request, prompt=pixels.prompt), self.runner
-        self.feed = VisionFeed(runner.family, runner.model, runner.group, pixels, 0)
+    @property
+    def sample_id(self) -> RequestId:
+        return self.sequence.request_id
 
-    def prefetch(self) -> None:
-        """Start to decode its first frames, while it waits."""
-        self._feed_from(0)
+    @cached_property
+    def sampler(self) -> Sampler:
+        request = self.request
+        budget = request.sampling.thinking_budget
+        is_guided = request.matcher is not None or budget is not None
+        guide = Guide(self.prompter, request.prompt, request.matcher, budget) if is_guided else None
+        return Sampler(request.sampling, request.prompt.ids, self.sample_id.sample, guide, request.logits_processors)
 
-    def begin_chunk(self, chunk: Chunk) -> Tensor | None:
-        """The features for the chunk's placeholders, [placeholders, depth, hidden], or None without media."""
-        if not self.started_at:
-            self.started_at = time.perf_counter()
-            if self.request.show_progress and not self.sample:
-                self.progress = log.Progress("Reading the prompt", len(self.sequence) - chunk.start, "token")
-        media = self.sequence.media
-        if not media or chunk.start >= self.sequence.num_prompt_tokens:
-            return None
-        if chunk.start >= media.stop:
-            self._close_feed()
-            return no_features(self.runner.family, self.runner.model)  # the text may hold markers that go with media
-        num_before = int(np.count_nonzero(self.request.prompt.is_media[: chunk.start]))
-        try:
-            features = self._feed_from(num_before).take(int(chunk.is_media.sum()))
-        except Stopped:
-            self._close_feed()  # it has lost its place, and a server goes on to finish this request
-            raise
-        if chunk.stop >= media.stop:
-            self._close_feed()
-        return features
+    @cached_property
+    def transcript(self) -> Transcript | None:
+        """The answer's text is made outside the core. It is needed here only to find where the answer stops."""
+        may_stop = self.request.sampling.stop or self.request.ends_after_call
+        return Transcript(self.prompter, self.request) if may_stop else None
 
-    def end_chunk(self, chunk: Chunk) -> None:
+    def begin(self) -> None:
+        """Start the clock and any progress bar, when the sequence is first admitted."""
+        if self.started_at:
+            return
+        self.started_at = time.perf_counter()
+        if self.request.show_progress and not self.sample_id.sample:
+            num_unread = len(self.sequence) - self.sequence.num_computed_tokens
+            self.progress = log.Progress("Reading the prompt", num_unread, "token")
+
+    def show_progress(self, chunk: Chunk) -> None:
         if self.progress:
             self.progress.advance(chunk.stop - chunk.start)
         if chunk.is_last:
             self.close()
 
-    def _feed_from(self, num_taken: int) -> VisionFeed:
-        if self.feed is None or self.feed.num_taken != num_taken:
-            self._close_feed()
-            runner = self.runner
-            pixels = PixelFeed(runner.family.encoder, runner.group, self.request.prompt, num_taken)
-            self.feed = VisionFeed(runner.family, runner.model, runner.group, pixels, num_taken)
-        return self.feed
-
-    @cached_property
-    def sampler(self) -> Sampler:
-        """On the rank that samples."""
-        request, budget = self.request, self.request.sampling.thinking_budget
-        is_guided = request.matcher is not None or budget is not None
-        guide = Guide(self.prompter, request.prompt, request.matcher, budget) if is_guided else None
-        return Sampler(request.sampling, request.prompt.ids, self.sample, guide, request.logits_processors)
-
     def force(self, logits: Tensor) -> Tensor:
-        """In place of a draw: [token, a log-probability of 0]."""
+        """Keep the logits, and return [the request's next forced token, a log-probability of 0] in place of a draw."""
         self.forced_logits.append(logits.to("cpu", torch.float32, copy=True))
         return torch.tensor([self.request.forced_token_ids[len(self.tokens)], 0.0], device=logits.device)
 
     def append(self, token: SampledToken) -> str | None:
-        """Returns the finish reason, if this token ends the answer."""
+        """Add a token to the answer. Returns the finish reason, if the token ends it."""
         self.first_token_at = self.first_token_at or time.perf_counter()
         self.sequence.append(token.token_id)
         self.tokens.append(token)
-        if self.runner.group.rank == 0:
+        if self.draws:
             self.sampler.append(token.token_id)
         sampling = self.request.sampling
         is_full = len(self.tokens) == sampling.max_tokens
@@ -159,30 +106,24 @@ class Generation:
         return "length" if is_full else None
 
     def propose(self, drafts: list[int]) -> None:
-        """The answer's last token is never computed, so it needs no draft."""
-        self.sequence.drafts = drafts[: (self.request.sampling.max_tokens or 0) - len(self.tokens) - 1]
+        """Set the guesses for the next step. The answer's last token is never computed, so it needs no draft."""
+        num_left = (self.request.sampling.max_tokens or 0) - len(self.tokens)
+        self.sequence.drafts = drafts[: num_left - 1]
 
-    def completion(self, finish_reason: str, ranks: list[dict[str, int]], damaged_frames: list[int]) -> Completion:
+    def completion(self, finish_reason: str) -> Completion:
         now = time.perf_counter()
-        started_at, first_token_at = self.started_at or now, self.first_token_at or now
+        started_at = self.started_at or now
+        first_token_at = self.first_token_at or now
         return Completion(
             finish_reason=finish_reason,
             cached_tokens=self.sequence.num_cached_tokens or 0,
             tokens=self.tokens,
             seconds={"first_token": first_token_at - started_at, "decode": now - first_token_at},
-            ranks=ranks,
-            damaged_frames=damaged_frames,
             accepted_drafts=self.accepted_drafts,
             forced_logits=self.forced_logits,
         )
 
     def close(self) -> None:
-        self._close_feed()
         if self.progress:
             self.progress.close()
         self.progress = None
-
-    def _close_feed(self) -> None:
-        if self.feed:
-            self.feed.close()
-        self.feed = None

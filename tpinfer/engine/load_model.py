@@ -2,6 +2,8 @@
 
 from typing import Any, NoReturn
 
+from transformers import PreTrainedModel
+
 from tpinfer import log
 from tpinfer.engine.loading import choose_kernels, load_weights
 from tpinfer.engine.setup import set_up
@@ -18,7 +20,7 @@ def load_model(
     device_map: Any = None,
     low_cpu_mem_usage: bool | None = None,
     **options: Any,
-) -> Any:
+) -> PreTrainedModel:
     """An ordinary Transformers model that holds this rank's share. Every rank calls it, and then `generate`, alike.
 
     `model` is a hub id or a folder. `options` are the model and memory flags, such as `dtype`, `tp_plan` and `lora`,
@@ -34,22 +36,23 @@ def load_model(
     if model_options.speculate != "off":
         raise InputError("speculate is for Engine. A model from load_model uses Transformers' own generate.")
     setup = set_up(model_options, engine_options, ParallelOptions())
-    world, blueprint = setup.world, setup.blueprint
+    world = setup.world
+    blueprint = setup.blueprint
     if device_map is not None:
         log.note("device_map is passed over: each rank puts its share on its own device.")
     world.together(lambda: _use_attention(blueprint.skeleton, attn_implementation))  # refused before the download
     setup.require_weights_fit()
-    share = load_weights(setup)
-    _use_attention(share, attn_implementation)
+    shard = load_weights(setup)
+    _use_attention(shard, attn_implementation)
     prepare_model(
-        share, blueprint.shares(setup.part), world.communicator, choose_kernels(setup), None, is_for_engine=False
+        shard, blueprint.shards(setup.part), world.communicator, choose_kernels(setup), None, is_for_engine=False
     )
     if world.size > 1 or blueprint.is_packed or blueprint.unloaded:
-        share.save_pretrained = _refuse_to_save
-    return share
+        shard.save_pretrained = _refuse_to_save
+    return shard
 
 
-def _use_attention(model: Any, implementation: Any) -> None:
+def _use_attention(model: PreTrainedModel, implementation: Any) -> None:
     try:
         if implementation is not None:
             model.set_attn_implementation(implementation)

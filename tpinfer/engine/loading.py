@@ -1,22 +1,22 @@
 """Loads each rank's share of the weights, and chooses the kernels that all of them can run."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
 from tpinfer import kernels, log
-from tpinfer.engine.running.out_of_memory import naming_out_of_memory
+from tpinfer.distributed.out_of_memory import naming_out_of_memory
 from tpinfer.engine.setup import Setup
+from tpinfer.model.load import load_shard
 from tpinfer.model.weights import hub
-from tpinfer.model.weights.load import load_share
 
 #: Norms and routers are always whole. More than this is worth saying.
 UNSPLIT_SHARE = 0.02
 
 
-def load_weights(setup: Setup) -> Any:
-    """This rank's share of the model, which `prepare_model` then joins to the others'."""
-    world, blueprint = setup.world, setup.blueprint
+def load_weights(setup: Setup) -> PreTrainedModel:
+    """Load this rank's shard of the model, which `prepare_model` then joins to the others'."""
+    world = setup.world
+    blueprint = setup.blueprint
     world.together(lambda: None if world.place.local_rank else hub.fetch_weights(blueprint.files))
     if world.broadcast_object(world.together(blueprint.untie_if_different)):  # it took the download to show it
         setup.require_weights_fit()
@@ -30,9 +30,9 @@ def load_weights(setup: Setup) -> Any:
             f"{whole:.0%} of the language weights are in layers that are not split, so every rank holds them."
         )
 
-    def load() -> Any:
+    def load() -> PreTrainedModel:
         with naming_out_of_memory("loading weights", "", world):
-            model = load_share(blueprint, setup.part, world.device)
+            model = load_shard(blueprint, setup.part, world.device)
         if setup.target.cuda:
             torch.cuda.synchronize()
         return model
@@ -41,10 +41,12 @@ def load_weights(setup: Setup) -> Any:
 
 
 def choose_kernels(setup: Setup) -> kernels.Kernels:
-    world, chosen = setup.world, kernels.Kernels()
+    world = setup.world
+    chosen = kernels.Kernels()
     if setup.model_options.kernels != "torch":
-        fastest, own_cause = world.together(lambda: kernels.select(world.device, setup.blueprint.dtype))
-        if cause := next(filter(None, world.all_gather_object(own_cause)), None):
+        fastest, local_cause = world.together(lambda: kernels.select(world.device, setup.blueprint.dtype))
+        cause = next(filter(None, world.all_gather_object(local_cause)), None)
+        if cause:
             graphs = ", without CUDA graphs" if setup.target.cuda else ""
             log.note_once(f"Using the slower torch kernels{graphs}: {cause}.")
         else:

@@ -10,12 +10,13 @@ from tpinfer.distributed import machine
 from tpinfer.distributed.group import Group
 from tpinfer.distributed.joining import group_of, join
 from tpinfer.distributed.world import World
+from tpinfer.engine.scheduling.pool_policy import PoolPlan
 from tpinfer.families import open_family
 from tpinfer.families.base import Family
 from tpinfer.layout import Layout, Position
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.cache import CacheSpec
-from tpinfer.model.partition import Part
+from tpinfer.model.partition import ModelPart
 from tpinfer.model.weights import hub
 from tpinfer.options import EngineOptions, ModelOptions, ParallelOptions, RequestOptions
 from tpinfer.planner import placement
@@ -23,7 +24,13 @@ from tpinfer.planner.advice import require_fit
 from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
 from tpinfer.planner.job import max_num_batched_tokens
+from tpinfer.planner.pool import pool_capacity
 from tpinfer.planner.target import Target, card_limit, card_target, host_limit, host_target
+
+#: An engine for several requests starts with a pool of this size if it fits, so that prefixes outlast their requests.
+STARTING_POOL_TOKENS = 32_768
+#: On CPU, where memory is shared with everything else, the pool starts no larger than this.
+STARTING_POOL_HOST_BYTES = 256 * log.MIB
 
 
 @dataclass
@@ -53,13 +60,34 @@ class Setup:
         return self.layout.position(self.world.rank)
 
     @property
-    def part(self) -> Part:
+    def part(self) -> ModelPart:
         return placement.parts(self.blueprint, self.target)[self.world.rank]
 
     @property
+    def step_tokens(self) -> int:
+        """The most tokens in one prefill step."""
+        return max_num_batched_tokens(self.options, self.target.cuda)
+
+    @property
     def cache_spec(self) -> CacheSpec:
-        step_tokens = max_num_batched_tokens(self.options, self.target.cuda)
-        return self.blueprint.cache_spec(self.part, self.max_num_seqs, self.options.kv_cache_dtype, step_tokens)
+        return self.blueprint.cache_spec(self.part, self.max_num_seqs, self.options.kv_cache_dtype, self.step_tokens)
+
+    def empty_case(self, request: RequestOptions) -> Case:
+        """Return what the planner needs to know of a request on this engine, before it has a prompt."""
+        return Case(self.family, self.target, self.options, request, 0, (), self.max_num_seqs)
+
+    def plan_pool(self, capacity: int | None = None, fills_card: bool = False) -> PoolPlan:
+        """Decide the pool's sizes. A command that has the cards to itself takes the whole capacity at once."""
+        if self.max_num_seqs == 1 and not fills_card:
+            return PoolPlan(self.options.max_model_len or 0)
+        capacity = capacity or pool_capacity(self.empty_case(RequestOptions()))
+        if capacity and (self.options.max_total_tokens or (fills_card and self.target.cuda)):
+            return PoolPlan(capacity, capacity)
+        if self.target.cuda:
+            return PoolPlan(STARTING_POOL_TOKENS, capacity)
+        spec = self.cache_spec
+        affordable = STARTING_POOL_HOST_BYTES // spec.bytes_per_page * spec.page_size
+        return PoolPlan(min(STARTING_POOL_TOKENS, affordable), capacity)
 
     def prepare_for_engine(self) -> None:
         """Check that the engine can run this model, load its processor, and settle the stages."""
@@ -72,7 +100,7 @@ class Setup:
     def require_weights_fit(self) -> None:
         def check() -> None:
             smallest = replace(self.options, max_model_len=self.options.max_model_len or 2, max_total_tokens=None)
-            require_fit(Case(self.family, self.target, smallest, RequestOptions(), 0, (), self.max_num_seqs))
+            require_fit(replace(self.empty_case(RequestOptions()), options=smallest))
 
         self.world.on_first(check)
 
@@ -87,13 +115,13 @@ class Setup:
         self.target = replace(self.target, limits=limits)
 
     def safer_dtypes(self) -> list[str]:
-        """Those with a wider range than the model's, which these devices compute natively."""
+        """Return the dtypes with a wider range than the model's, which these devices compute natively."""
         native = ("bfloat16", "float32") if self.has_bfloat16 else ("float32",)
-        own_range = torch.finfo(self.blueprint.dtype).max
-        return [name for name in native if torch.finfo(getattr(torch, name)).max > own_range]
+        largest_value = torch.finfo(self.blueprint.dtype).max
+        return [name for name in native if torch.finfo(getattr(torch, name)).max > largest_value]
 
     def first_layers(self, count: int, model_options: ModelOptions) -> "Setup":
-        """The same checkpoint cut short, with other kernels or another dtype if asked."""
+        """Return the same checkpoint cut short, with other kernels or another dtype if asked."""
         dtype = self.blueprint.dtype if model_options.dtype == "auto" else getattr(torch, model_options.dtype)
         family = type(self.family)(self.blueprint.first_layers(count, dtype))
         self.world.together(lambda: placement.require_possible(family.blueprint, self.layout))
@@ -105,11 +133,12 @@ class Setup:
 def set_up(
     model_options: ModelOptions, options: EngineOptions, parallel: ParallelOptions, max_num_seqs: int = 1
 ) -> Setup:
-    started, world = time.perf_counter(), join(model_options)
+    started = time.perf_counter()
+    world = join(model_options)
     log.lap("Joining the ranks")
     layout = world.together(lambda: parallel.layout(world.size))
-    own_bfloat16 = world.device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
-    has_bfloat16 = all(world.all_gather_object(own_bfloat16))
+    computes_bfloat16 = world.device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bfloat16 = all(world.all_gather_object(computes_bfloat16))
     target = _measure_target(world, options, layout)
     name = world.on_first(lambda: choose_model(model_options, target))
     files = _fetch_settings(world, name, model_options)
@@ -117,7 +146,8 @@ def set_up(
     world.together(lambda: placement.require_possible(family.blueprint, layout))
     world.together(lambda: family.blueprint.adapter)  # a wrong one is refused before the model is downloaded
     world.on_first(family.blueprint.untie_if_different)
-    stage_group, dcp_group = (group_of(world, size, model_options) for size in (layout.tp, layout.dcp))
+    stage_group = group_of(world, layout.tp, model_options)
+    dcp_group = group_of(world, layout.dcp, model_options)
     log.lap("Reading the config")
     return Setup(
         world, family, target, model_options, options, max_num_seqs, has_bfloat16, stage_group, dcp_group, started
@@ -127,7 +157,7 @@ def set_up(
 def _measure_target(world: World, options: EngineOptions, layout: Layout) -> Target:
     options = world.together(lambda: options.of_rank(world.rank, world.size))
     if world.device.type == "cuda":
-        target = card_target(lambda own: world.all_gather_object(card_limit(world.device.index, own)), options)
+        target = card_target(lambda caps: world.all_gather_object(card_limit(world.device.index, caps)), options)
     else:
         limit = host_limit(world.ranks_on_host, world.ranks_on_host, options)
         limits, resident = zip(*world.all_gather_object((limit, machine.settled_bytes())))
@@ -137,9 +167,13 @@ def _measure_target(world: World, options: EngineOptions, layout: Layout) -> Tar
 
 def _fetch_settings(world: World, name: str, options: ModelOptions) -> hub.ModelFiles:
     """Rank 0 fixes the commit, one rank on each node downloads it, and the others read that node's copy."""
-    files, leads_node = world.on_first(lambda: hub.fetch_settings(name, options)), world.place.local_rank == 0
-    own = world.together(lambda: hub.fetch_settings(name, options, files) if leads_node and world.rank else files)
-    copies = world.all_gather_object((world.host, own) if leads_node else None)
+    files = world.on_first(lambda: hub.fetch_settings(name, options))
+    leads_node = world.place.local_rank == 0
+    downloads = leads_node and world.rank > 0
+    local_files = world.together(lambda: hub.fetch_settings(name, options, files) if downloads else files)
+    copies = world.all_gather_object((world.host, local_files) if leads_node else None)
     # Nodes can share a host name, as containers do. A rank's own node is the nearest one before it.
-    earlier = reversed(copies[: world.rank + 1])
-    return next((found[1] for found in earlier if found and found[0] == world.host), files)
+    for host, node_files in filter(None, reversed(copies[: world.rank + 1])):
+        if host == world.host:
+            return node_files
+    return files

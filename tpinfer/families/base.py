@@ -19,14 +19,17 @@ class Family:
     encoder_type: ClassVar[type[Encoder]] = Encoder
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint, self.config, self.name = blueprint, blueprint.config, blueprint.files.given_name
+        self.blueprint = blueprint
+        self.config = blueprint.config
+        self.name = blueprint.files.given_name
         self.prompter = self.prompter_type(blueprint)
         self.encoder = self.encoder_type(self.prompter)
 
     @cached_property
     def in_fp8(self) -> "Family":
         """For planning what --quantization fp8 would do. It shares this one's processor."""
-        family, own = copy.copy(self), self.blueprint
+        family = copy.copy(self)
+        own = self.blueprint
         family.blueprint = Blueprint(own.files, own.config, own.dtype, replace(own.options, quantization="fp8"))
         family.blueprint.tied = own.tied
         return family

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tpinfer.errors import InputError
 from tpinfer.families.base import Family
@@ -16,15 +17,16 @@ from tpinfer.families.template import ChatTemplate
 
 class Blip2Template(ChatTemplate):
     def without_template(self, messages: list[dict[str, Any]]) -> str:
-        placeholder, text = self.placeholders["image"], "".join(message["content"] for message in messages)
-        if (pictures := text.count(placeholder)) > 1:
+        placeholder = self.placeholders["image"]
+        text = "".join(message["content"] for message in messages)
+        pictures = text.count(placeholder)
+        if pictures > 1:
             raise InputError(f"BLIP-2 takes one picture, not {pictures}.")
         return placeholder * pictures + self.processor.tokenizer.bos_token + text.replace(placeholder, "")
 
 
 class Blip2Prompter(Prompter):
     template_type = Blip2Template
-    probe_device = "meta"
 
     def description_request(self, visuals: Sequence[Visual]) -> str:
         return ""  # with no text it writes a caption
@@ -43,7 +45,7 @@ class Blip2Prompter(Prompter):
 
 
 class Blip2Encoder(Encoder):
-    def language_model(self, model: Any) -> Any:
+    def language_model(self, model: PreTrainedModel) -> Any:
         return model.language_model
 
 

@@ -1,12 +1,13 @@
 """From a conversation and its described media to a prompt."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jinja2 import TemplateError
 
-from tpinfer.errors import DoesNotFit, InputError, first_line
+from tpinfer import cancellation
+from tpinfer.errors import ContextTooLong, InputError, first_line
 from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.prompter import Prompter
@@ -19,22 +20,35 @@ TEMPLATE_ERRORS = (TemplateError, ValueError, TypeError, LookupError, AttributeE
 
 
 def refuse_long_text(prompter: Prompter, text: str, limit: int, why: str) -> None:
-    """Text that is far past `limit` tokens, without tokenising all of it. The plan judges whatever is near."""
+    """Refuse text that is far past `limit` tokens, without tokenising all of it. The plan judges whatever is near."""
     count = 0
-    for start in range(0, len(text), SLICE) if len(text) > max(SLICE, 4 * limit) else ():
+    if len(text) <= max(SLICE, 4 * limit):
+        return
+    for start in range(0, len(text), SLICE):
+        cancellation.check()
         count += len(prompter.tokenizer.encode(text[start : start + SLICE], add_special_tokens=False))
         if count > 1.25 * limit and start + SLICE < len(text):
-            raise DoesNotFit(
+            raise ContextTooLong(
                 f"The prompt has {len(text):,} characters. The first {start + SLICE:,} of them come to "
-                f"{count:,} tokens, and {why} is {limit:,} with the answer."
+                f"{count:,} tokens, and {why} is {limit:,} with the answer.",
+                needed=count,
+                available=limit,
             )
 
 
-def compose(prompter: Prompter, turns: Sequence[Turn], visuals: list[Visual], options: TemplateOptions) -> Prompt:
+def compose(
+    prompter: Prompter,
+    turns: Sequence[Turn],
+    visuals: list[Visual],
+    options: TemplateOptions,
+    check_text: Callable[[str], None] = lambda text: None,
+) -> Prompt:
+    """`check_text` is shown what the template has written, and may refuse it before it is tokenised."""
     try:
         template = prompter.template(options.chat_template)
         kinds = [visual.kind for visual in visuals]
         text = template.render(turns, kinds, prompter.description_request(visuals) if visuals else "", options)
+        check_text(text)
         order = _order_in(text, prompter, visuals)
         ids = template.tokens.tokenize(prompter.expand(text, visuals) if visuals else text, prompter.placeholder_ids)
     except InputError:
@@ -47,7 +61,8 @@ def compose(prompter: Prompter, turns: Sequence[Turn], visuals: list[Visual], op
         raise InputError(f"The chat template of {prompter.name} leaves out some media. Put them in user messages.")
     if not len(ids):
         raise InputError("The prompt is empty.")
-    is_continued, ending = options.continue_final_message, text.rstrip()
+    is_continued = options.continue_final_message
+    ending = text.rstrip()
     thinking = text.rfind("<think>") > text.rfind("</think>") if is_continued else ending.endswith("<think>")
     may_think = "<think>" in template.source and not is_continued and not ending.endswith("</think>")
     return Prompt(ids, is_media, visuals, order, thinking, thinking or may_think, is_continued)
@@ -58,7 +73,8 @@ def compose_raw(prompter: Prompter, content: str | Sequence[int]) -> Prompt:
     token_ids = prompter.tokenizer.encode(content) if isinstance(content, str) else content
     if not token_ids:
         raise InputError("The prompt is empty.")
-    if outside := [token_id for token_id in token_ids if not 0 <= token_id < prompter.vocab_size]:
+    outside = [token_id for token_id in token_ids if not 0 <= token_id < prompter.vocab_size]
+    if outside:
         raise InputError(f"The prompt has the token id {outside[0]}, and the model's end at {prompter.vocab_size - 1}.")
     ids = np.array(token_ids, np.int32)
     is_media = np.isin(ids, prompter.placeholder_ids)

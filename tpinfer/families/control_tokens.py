@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tpinfer.model.patching import internals
+from tpinfer import cancellation
+from tpinfer.model.coupling import internals
 
 #: Private-use characters around an escape's number. In a user's text they are escaped themselves.
 OPEN, CLOSE = "\U000f0000", "\U000f0001"
@@ -18,7 +19,8 @@ BREAK = OPEN + CLOSE
 class ControlTokens:
     def __init__(self, tokenizer: Any, template: str, media_tokens: Iterable[str]) -> None:
         """`media_tokens` stand for pictures and videos. They are text in any message."""
-        self.tokenizer, media = tokenizer, {OPEN, CLOSE, *media_tokens}
+        self.tokenizer = tokenizer
+        media = {OPEN, CLOSE, *media_tokens}
         added = tokenizer.added_tokens_decoder
         # Such as <think>, which Qwen neither calls special nor uses in every template.
         tags = {
@@ -68,6 +70,7 @@ class ControlTokens:
         first, *rest = ESCAPE.split(text)
         ids = self.tokenizer.encode(first, add_special_tokens=False)
         for number, following in zip(rest[::2], rest[1::2]):
+            cancellation.check()
             ids += internals.encode_piece(self.tokenizer, self.table[int(number)], as_text=True) if number else []
             ids += internals.encode_piece(self.tokenizer, following, as_text=False) if following else []
         repeats = np.ones(len(ids), int)

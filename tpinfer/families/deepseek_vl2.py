@@ -50,10 +50,13 @@ class DeepseekVL2Prompter(Prompter):
         return [self.tokenizer.convert_tokens_to_ids(TextProcessor.image_token)] if self.has_processor else []
 
     def describe_picture(self, picture: Picture, options: PartOptions, pictures: int) -> Visual:
-        size, tower = self.input_size(picture, options), self.config.vision_config
+        size = self.input_size(picture, options)
+        tower = self.config.vision_config
         tile = tower.image_size
         width, height = canvas = self._canvas(size) if pictures <= MOST_TILED_PICTURES else (tile, tile)
-        side, columns, rows = math.ceil(tile // tower.patch_size / 2), width // tile, height // tile
+        side = math.ceil(tile // tower.patch_size / 2)
+        columns = width // tile
+        rows = height // tile
         tokens = side * (side + 1) + 1 + rows * side * (columns * side + 1)  # each row and the first view have an end
         pixels = tile * tile + width * height
         text = TextProcessor.image_token * tokens
@@ -74,7 +77,8 @@ class DeepseekVL2Prompter(Prompter):
 class DeepseekVL2Encoder(Encoder):
     def pixels(self, visual: Visual, pieces: Sequence[int]) -> Generator[dict[str, Any]]:
         media: Any = visual.media
-        image, tile = media.read().resize(visual.size), self.config.vision_config.image_size
+        image = media.read().resize(visual.size)
+        tile = self.config.vision_config.image_size
         whole, canvas = (
             pil_to_tensor(ImageOps.pad(image, own, color=GREY)) for own in ((tile, tile), visual.shown_size)
         )

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
+from transformers import PreTrainedModel
 
 from tpinfer.errors import InputError
 from tpinfer.families.prompt import Visual
@@ -24,7 +25,8 @@ class Encoder:
 
     def __init__(self, prompter: Prompter) -> None:
         """The prompter has the processor, whose sizes the prompt was made for."""
-        self.prompter, self.config = prompter, prompter.config
+        self.prompter = prompter
+        self.config = prompter.config
 
     @property
     def depth(self) -> int:
@@ -72,11 +74,11 @@ class Encoder:
                 else dict(inputs)
             )
 
-    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
+    def encode(self, model: PreTrainedModel, visual: Visual, inputs: dict[str, Any]) -> Tensor:
         """[tokens, depth, hidden]"""
         return self.features(model, "image", inputs)
 
-    def features(self, model: Any, kind: str, inputs: dict[str, Any]) -> Tensor:
+    def features(self, model: PreTrainedModel, kind: str, inputs: dict[str, Any]) -> Tensor:
         output = run_tower(model, kind, inputs)
         if output.get("deepstack_features"):
             raise InputError(
@@ -84,11 +86,11 @@ class Encoder:
             )
         return as_rows(output.pooler_output)[:, None]
 
-    def language_model(self, model: Any) -> Any:
+    def language_model(self, model: PreTrainedModel) -> Any:
         """What turns tokens or embeddings into logits."""
         return model
 
-    def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
+    def chunk_inputs(self, model: PreTrainedModel, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
         """The model's arguments for a chunk of a prompt with media. ids, is_media: [1, tokens]."""
         embeddings = model.get_input_embeddings()(ids.masked_fill(is_media, 0))
         embeddings[is_media] = features[:, 0]
@@ -101,7 +103,7 @@ def resized_as_processor(image: Image.Image, visual: Visual, prompter: Prompter)
     return resize(pil_to_tensor(image), list(visual.size[::-1]), int(resample), antialias=True)
 
 
-def run_tower(model: Any, kind: str, inputs: dict[str, Any]) -> Any:
+def run_tower(model: PreTrainedModel, kind: str, inputs: dict[str, Any]) -> Any:
     """By the base model's method where it has one, since some classes around it hide or drop its arguments."""
     name = f"get_{kind}_features"
     encoder = getattr(model.base_model if hasattr(model.base_model, name) else model, name)

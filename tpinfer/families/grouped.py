@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tpinfer.families.base import Family
 from tpinfer.families.encoder import Encoder, resized_as_processor
@@ -21,14 +22,14 @@ from tpinfer.options import PartOptions
 
 class GroupedPrompter(Prompter):
     takes_video = True
-    probe_device = "meta"
 
     @property
     def group_size(self) -> int:
         return int(getattr(self.processor.video_processor, "temporal_patch_size", None) or 1)
 
     def describe_video(self, clip: Clip, stretch: Stretch, samples: list[Sample], options: PartOptions) -> Visual:
-        size, count = self.input_size(clip, options), len(samples)
+        size = self.input_size(clip, options)
+        count = len(samples)
         inputs, text = self.probe("video", (self.probed_frames(count), 3, size[1], size[0]), timing(stretch, samples))
         num_groups = math.ceil(count / self.group_size)
         pieces = [self.count_placeholders(text) // num_groups] * num_groups
@@ -56,7 +57,7 @@ class GroupedEncoder(Encoder):
             stack = torch.stack([next(frames) for _ in samples])
             yield dict(self.prompter.processor.video_processor([stack], **settings, **visual.settings))
 
-    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
+    def encode(self, model: PreTrainedModel, visual: Visual, inputs: dict[str, Any]) -> Tensor:
         return self.features(model, "video" if visual.samples else "image", inputs)
 
 

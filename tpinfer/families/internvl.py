@@ -14,11 +14,11 @@ from tpinfer.families.prompter import Prompter
 class InternVLPrompter(Prompter):
     takes_video = True
     tiled = True
-    probe_device = "meta"
 
     @cached_property
     def processor(self) -> Any:
-        processor, side = super().processor, self.config.vision_config.image_size
+        processor = super().processor
+        side = self.config.vision_config.image_size
         height, width = (side, side) if isinstance(side, int) else side
         frames = processor.video_processor
         if (frames.size.height, frames.size.width) != (height, width):  # as InternVL3.5 was released

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tpinfer.families.base import Family
 from tpinfer.families.encoder import Encoder, as_rows
@@ -15,7 +16,6 @@ from tpinfer.options import PartOptions
 
 class LlavaOnevisionPrompter(Prompter):
     takes_video = True
-    probe_device = "meta"
 
     def picture_settings(self, picture: Picture, options: PartOptions, pictures: int) -> dict[str, Any]:
         return {"among_others": pictures > 1}
@@ -36,7 +36,7 @@ class LlavaOnevisionPrompter(Prompter):
 
 
 class LlavaOnevisionEncoder(Encoder):
-    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
+    def encode(self, model: PreTrainedModel, visual: Visual, inputs: dict[str, Any]) -> Tensor:
         if not visual.samples:
             return super().encode(model, visual, inputs)
         # Each call ends with a newline feature, which only the video's last piece has room for.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tpinfer import log
+from tpinfer import cancellation, log
 from tpinfer.errors import InputError
 from tpinfer.locations import local_path, located
 from tpinfer.options import MediaOptions, PartOptions, suggestion
@@ -58,12 +58,29 @@ def parse_messages(messages: Any, defaults: MediaOptions) -> list[Turn]:
         return single_turn([], messages, None, defaults)
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('Messages must be a list such as [{"role": "user", "content": "Hello"}].')
-    turns, options = [], _for_parts(defaults)
+    turns = []
+    options = _for_parts(defaults)
     for number, message in enumerate(messages, 1):
+        cancellation.check()
         try:
             turns.append(_turn(message, options))
         except InputError as error:
             raise InputError(f"Message {number}: {error}") from None
+    return turns
+
+
+def parse_with_media(messages: Any, media: Sequence[Any], defaults: MediaOptions) -> list[Turn]:
+    """Put `media` at the start of the user's last message. With no messages, the model is asked to describe them."""
+    if not media:
+        return parse_messages(messages, defaults)
+    if messages is None or isinstance(messages, str):
+        return single_turn(media, messages, None, defaults)
+    turns = parse_messages(messages, defaults)
+    last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=None)
+    if last is None:
+        raise InputError("media goes into the user's last message, and the conversation has none.", option="media")
+    parts = [MediaPart(location, _for_parts(defaults)) for location in media]
+    turns[last] = replace(turns[last], parts=(*parts, *turns[last].parts))
     return turns
 
 
@@ -97,7 +114,8 @@ def media_parts(turns: Sequence[Turn]) -> list[MediaPart]:
 def _turn(message: Any, defaults: PartOptions) -> Turn:
     if not isinstance(message, Mapping) or str(message.get("role")) not in ROLES:
         raise InputError(f"it needs a role, one of {', '.join(ROLES)}.")
-    content, listed = message.get("content"), _listed_media(message)
+    content = message.get("content")
+    listed = _listed_media(message)
     if content is None and (message.get("tool_calls") or listed):
         content = ""
     if isinstance(content, str):
@@ -113,7 +131,8 @@ def _turn(message: Any, defaults: PartOptions) -> Turn:
 def _listed_media(message: Mapping[str, Any]) -> list[dict[str, Any]]:
     parts = []
     for key, kind in MESSAGE_MEDIA_KEYS.items():
-        if (value := message.get(key)) is not None:
+        value = message.get(key)
+        if value is not None:
             is_several = isinstance(value, list | tuple) and key != "video"  # one video can be a list of frames
             parts += [{"type": kind, kind: location} for location in (value if is_several else [value])]
     return parts
@@ -160,7 +179,7 @@ def _media_part(part: Mapping[str, Any], defaults: PartOptions) -> MediaPart:
 
 def name_unused(given: Mapping[Any, Any], known: Sequence[str], where: str) -> None:
     for key in given:
-        if key not in known:
+        if key not in known and not log.has_collected_enough():
             log.note_once(f"{key!r:.60} in {where} is not used.{suggestion(str(key), known)}")
 
 

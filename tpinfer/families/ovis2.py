@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tpinfer.families.base import Family
 from tpinfer.families.encoder import Encoder
@@ -12,13 +13,13 @@ from tpinfer.families.prompter import Prompter
 
 class Ovis2Prompter(Prompter):
     tiled = True
-    probe_device = "meta"
 
 
 class Ovis2Encoder(Encoder):
-    def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
+    def chunk_inputs(self, model: PreTrainedModel, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
         inputs = super().chunk_inputs(model, ids, is_media, features)
-        table, markers = model.base_model.visual_embeddings_table, self.config.visual_indicator_token_ids
+        table = model.base_model.visual_embeddings_table
+        markers = self.config.visual_indicator_token_ids
         rows = table(torch.arange(len(table.weight) - len(markers), len(table.weight), device=ids.device))
         for marker, row in zip(markers, rows):
             inputs["inputs_embeds"][ids == marker] = row

@@ -85,6 +85,7 @@ class Prompt:
 
     def cache_keys(self) -> np.ndarray:
         """Tokens for matching prefixes. Different videos have the same placeholders, so those are replaced."""
-        keys, placed = self.ids.astype(np.int64), self.placed_visuals
+        keys = self.ids.astype(np.int64)
+        placed = self.placed_visuals
         keys[self.is_media] = np.repeat([visual.key() for visual in placed], [visual.num_tokens for visual in placed])
         return keys

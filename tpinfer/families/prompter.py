@@ -20,19 +20,18 @@ from tpinfer.families.template import ChatTemplate
 from tpinfer.media import Clip, Picture, Sample, limits
 from tpinfer.media.base import Stretch
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.patching import internals
+from tpinfer.model.coupling import internals
 from tpinfer.model.weights.hub import TOKENIZER_FILES
 from tpinfer.options import PartOptions
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+BICUBIC = Image.Resampling.BICUBIC
 
 
 class Prompter:
     takes_video = False
     #: The processor cuts a picture into tiles that the vision tower sees separately, each for as many tokens.
     tiled = False
-    #: Sizes are found by running the processor on an empty picture. On the meta device that costs nothing.
-    probe_device = "cpu"
     #: For processors that say nothing of sampling.
     default_fps, default_max_frames = 1.0, 32
     #: A larger budget shows a video more sharply. Otherwise frames have one size, and it buys more of them.
@@ -42,7 +41,9 @@ class Prompter:
     template_type = ChatTemplate
 
     def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint, self.config, self.name = blueprint, blueprint.config, blueprint.files.name
+        self.blueprint = blueprint
+        self.config = blueprint.config
+        self.name = blueprint.files.name
         self.multimodal = hasattr(blueprint.skeleton, "get_image_features") or hasattr(
             blueprint.skeleton.base_model, "get_image_features"
         )
@@ -80,7 +81,8 @@ class Prompter:
 
     def _load_processor(self) -> Any:
         """Another tokenizer brings its processor's settings if it has any. Otherwise they stay the model's."""
-        files, trust = self.blueprint.files, {"trust_remote_code": self.blueprint.options.trust_remote_code}
+        files = self.blueprint.files
+        trust = {"trust_remote_code": self.blueprint.options.trust_remote_code}
         folder = files.tokenizer_folder or files.folder
         if not self.has_processor:
             return AutoTokenizer.from_pretrained(folder, **trust)
@@ -184,7 +186,8 @@ class Prompter:
 
     def describe_picture(self, picture: Picture, options: PartOptions, pictures: int) -> Visual:
         """`pictures` counts those in the whole prompt."""
-        size, settings = self.input_size(picture, options), self.picture_settings(picture, options, pictures)
+        size = self.input_size(picture, options)
+        settings = self.picture_settings(picture, options, pictures)
         shape, text, grid = self._picture_layout(size, json.dumps(settings))
         num_pieces = math.prod(shape[:-3]) if self.tiled else 1
         pieces = [self.count_placeholders(text) // num_pieces] * num_pieces
@@ -198,7 +201,8 @@ class Prompter:
         return tuple(inputs["pixel_values"].shape), text, grid
 
     def describe_video(self, clip: Clip, stretch: Stretch, samples: list[Sample], options: PartOptions) -> Visual:
-        size, count = self.input_size(clip, options), len(samples)
+        size = self.input_size(clip, options)
+        count = len(samples)
         inputs, text = self.probe("video", (count, 3, size[1], size[0]), timing(stretch, samples))
         each, extra = divmod(self.count_placeholders(text), count)
         pieces = [each] * (count - 1) + [each + extra]
@@ -207,16 +211,29 @@ class Prompter:
 
     def input_size(self, media: Picture | Clip, options: PartOptions) -> tuple[int, int]:
         if options.resized_width and options.resized_height:
-            return options.resized_width, options.resized_height
+            size = (options.resized_width, options.resized_height)
+            limits.check_resized(
+                media.name, size, limits.FRAME_PIXELS if isinstance(media, Clip) else limits.PICTURE_PIXELS
+            )
+            return size
         scale = min(1, math.sqrt((options.max_pixels or math.inf) / (media.width * media.height)))
         return max(1, int(media.width * scale)), max(1, int(media.height * scale))
 
     def picture_settings(self, picture: Picture, options: PartOptions, pictures: int) -> dict[str, Any]:
         return {}
 
+    @cached_property
+    def probe_device(self) -> str:
+        """Sizes are found by running the processor on an empty picture. On the meta device that takes no memory."""
+        try:
+            self.process("image", torch.zeros(3, 224, 224, dtype=torch.uint8, device="meta"), resample=BICUBIC)
+        except Exception:  # it reads the pixels, or hands them to another library
+            return "cpu"
+        return "meta"
+
     def probe(self, kind: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> tuple[Any, str]:
         blank = torch.zeros(shape, dtype=torch.uint8, device=self.probe_device)
-        return self.process(kind, blank, **settings, resample=Image.Resampling.BICUBIC)
+        return self.process(kind, blank, **settings, resample=BICUBIC)
 
     def process(self, kind: str, pixels: Tensor, **settings: Any) -> tuple[Any, str]:
         unsampled = {"do_sample_frames": False} if kind == "video" else {}
@@ -231,7 +248,8 @@ class Prompter:
         """[1, tokens], or [3, 1, tokens] for time, height and width."""
         if not self.positions_follow_grids:
             return torch.arange(len(prompt))[None]
-        ids, placed = torch.from_numpy(prompt.ids).long()[None], prompt.placed_visuals
+        ids = torch.from_numpy(prompt.ids).long()[None]
+        placed = prompt.placed_visuals
         kinds = torch.zeros_like(ids)
         each_kind = np.repeat([1 + bool(own.samples) for own in placed], [own.num_tokens for own in placed])
         kinds[0, torch.from_numpy(prompt.is_media)] = torch.from_numpy(each_kind.astype(np.int64))
@@ -255,7 +273,8 @@ def _tiled_size(shape: tuple[int, ...], size: tuple[int, int]) -> tuple[int, int
     """Processors lay tiles out in the grid nearest to the picture's proportions, and add one of the whole."""
     if len(shape) < 4 or shape[-3] != 3:  # already cut into patches
         return size
-    tiles, (height, width) = max(1, math.prod(shape[:-3]) - 1), shape[-2:]
+    tiles = max(1, math.prod(shape[:-3]) - 1)
+    height, width = shape[-2:]
     grids = [(columns * width, tiles // columns * height) for columns in range(1, tiles + 1) if tiles % columns == 0]
     return min(grids, key=lambda grid: abs(math.log(grid[0] * size[1] / (grid[1] * size[0]))))
 

@@ -11,22 +11,23 @@ import torch
 from PIL import Image
 from qwen_vl_utils.vision_process import FPS_MIN_FRAMES, smart_nframes
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.image_utils import SizeDict
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tpinfer.families.base import Family
 from tpinfer.families.encoder import Encoder, as_rows, resized_as_processor
+from tpinfer.families.limits import refuse_too_many_media_tokens
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter, timing
 from tpinfer.families.qwen_sizing import Size, Sizing
-from tpinfer.media import Clip, Picture, Sample
+from tpinfer.media import Clip, Picture, Sample, limits
 from tpinfer.media.base import Stretch
 from tpinfer.options import PartOptions
 
 
 class Qwen3VLPrompter(Prompter):
     takes_video = True
-    probe_device = "meta"
     default_fps = 2.0
     resizes_frames = True
     thinking_tokens = 40_960
@@ -35,7 +36,8 @@ class Qwen3VLPrompter(Prompter):
         return options.max_frames or self.processor.video_processor.max_frames
 
     def frame_count(self, stretch: Stretch, options: PartOptions) -> int:
-        most, seconds = min(stretch.frames, self.frame_limit(options)), stretch.end - stretch.start
+        most = min(stretch.frames, self.frame_limit(options))
+        seconds = stretch.end - stretch.start
         # The reference rule knows only even counts. The processor completes an odd one by repeating its last frame.
         if most < FPS_MIN_FRAMES or seconds * self.frame_rate(options) >= most:
             return most
@@ -56,12 +58,15 @@ class Qwen3VLPrompter(Prompter):
 
     def describe_picture(self, picture: Picture, options: PartOptions, pictures: int) -> Visual:
         size = self.sizing.picture(picture, options, self.usual_size("image", options))
+        limits.check_resized(picture.name, size, limits.PICTURE_PIXELS)
         text = self.processor.image_token * self.sizing.tokens(size)
         return self._visual(picture, options, [], size, text, 0.0)
 
     def describe_video(self, clip: Clip, stretch: Stretch, samples: list[Sample], options: PartOptions) -> Visual:
         count = max(self.sizing.pair, len(samples))
         width, height = size = self.frame_size(clip, options, count)
+        limits.check_resized(clip.name, size, limits.FRAME_PIXELS)
+        refuse_too_many_media_tokens(clip.name, count // self.sizing.pair * self.sizing.tokens(size))
         settings = timing(stretch, samples) | {"do_resize": False, "cap_pixels_per_frame": True}
         inputs, text = self.probe("video", (count, 3, height, width), settings)
         return self._visual(clip, options, samples, size, text, float(inputs.get("second_per_grid_ts", [0])[0]))
@@ -72,9 +77,12 @@ class Qwen3VLPrompter(Prompter):
     def _visual(
         self, media: Any, options: PartOptions, samples: list[Sample], size: Size, text: str, seconds: float
     ) -> Visual:
-        (width, height), patch, pair = size, self.config.vision_config.patch_size, self.sizing.pair
+        width, height = size
+        patch = self.config.vision_config.patch_size
+        pair = self.sizing.pair
         pairs = max(1, math.ceil(len(samples) / pair))
-        pieces, grid = [self.sizing.tokens(size)] * pairs, (pairs, height // patch, width // patch)
+        pieces = [self.sizing.tokens(size)] * pairs
+        grid = (pairs, height // patch, width // patch)
         return Visual(media, options, samples, size, size, text, pieces, width * height * pair, {}, grid, seconds)
 
 
@@ -116,13 +124,13 @@ class QwenEncoder(Encoder):
             )
             yield {"pixel_values": inputs["pixel_values_videos"], "image_grid_thw": inputs["video_grid_thw"]}
 
-    def encode(self, model: Any, visual: Visual, inputs: dict[str, Any]) -> Tensor:
+    def encode(self, model: PreTrainedModel, visual: Visual, inputs: dict[str, Any]) -> Tensor:
         output = model.base_model.get_image_features(**inputs, return_dict=True)
         return torch.stack(
             [as_rows(layer) for layer in (output.pooler_output, *output.get("deepstack_features", ()))], dim=1
         )
 
-    def chunk_inputs(self, model: Any, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
+    def chunk_inputs(self, model: PreTrainedModel, ids: Tensor, is_media: Tensor, features: Tensor) -> dict[str, Any]:
         if self.depth == 1 or not len(features):
             return super().chunk_inputs(model, ids, is_media, features)
         # Embeddings alone would lose the deepstack features.

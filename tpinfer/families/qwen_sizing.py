@@ -19,6 +19,8 @@ Size = tuple[int, int]
 ABOVE_FEWEST = 1.05
 #: Of the reference's context, what one video may take.
 VIDEO_SHARE = 0.9
+#: Stands for a budget of "max", until the plan has put a number to it.
+UNPLANNED_TOKENS = 2**18
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,13 @@ class Sizing:
 
     def _frame(self, media: Media, options: PartOptions, count: int, fewest: int, cap: int, total: float) -> Size:
         """The reference's rule, with the processor's `fewest`, `cap` and `total` for what the options leave out."""
-        pairs, fewest = math.ceil(count / self.pair), options.min_pixels or fewest
+        pairs = math.ceil(count / self.pair)
+        fewest = options.min_pixels or fewest
         if options.video_tokens is None:
             most = max(min(cap, (options.total_pixels or total) / pairs), int(fewest * ABOVE_FEWEST))
-        else:  # until the plan has put a number to "max", it sets no limit
-            budget = options.video_tokens * self.side**2 if isinstance(options.video_tokens, int) else math.inf
+        else:
+            num_tokens = options.video_tokens if isinstance(options.video_tokens, int) else UNPLANNED_TOKENS
+            budget = num_tokens * self.side**2
             most = max(min(budget, options.total_pixels or budget) / pairs, options.min_pixels or 0)
         most = min(most, options.max_pixels or most)
         return self._exact(options) or self._within(media, min(fewest, most), most)

@@ -39,7 +39,8 @@ def shown_text(visual: Visual) -> str:
 
 def say_if_frames_are_limited(prompter: Prompter, visual: Visual) -> None:
     """For one row of many."""
-    count, options = len(visual.samples), visual.options
+    count = len(visual.samples)
+    options = visual.options
     if _why_fewer_frames(prompter, visual) and count >= prompter.frame_limit(options):
         rate = prompter.frame_rate(options)
         log.note_once(f"Long videos get {count} frames, the limit that --max-frames sets, and not {rate:g} a second.")
@@ -47,16 +48,19 @@ def say_if_frames_are_limited(prompter: Prompter, visual: Visual) -> None:
 
 def _why_fewer_frames(prompter: Prompter, visual: Visual) -> str:
     media: Any = visual.media
-    options, count = visual.options, len(visual.samples)
+    options = visual.options
+    count = len(visual.samples)
     if not count:
         return ""
-    stretch, rate = media.stretch(options.video_start, options.video_end), prompter.frame_rate(options)
+    stretch = media.stretch(options.video_start, options.video_end)
+    rate = prompter.frame_rate(options)
     asked = options.nframes or options.max_frames or 0
     if asked > count >= stretch.frames:
         return f"; {asked} frames were asked for, and {count} is all it has"
     if options.nframes or (media.is_already_sampled and not options.fps):
         return ""
-    if (wanted := int((stretch.end - stretch.start) * rate)) < count + 2:
+    wanted = int((stretch.end - stretch.start) * rate)
+    if wanted < count + 2:
         return f"; that is {rate:g} a second, and --max-frames {asked} is only a limit" if asked > count else ""
     if count >= prompter.frame_limit(options):
         cause = "the limit, which --max-frames sets"

@@ -7,11 +7,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from tpinfer import log
+from tpinfer import cancellation, log
 from tpinfer.errors import InputError
 from tpinfer.families.control_tokens import ControlTokens
 from tpinfer.families.messages import MediaPart, Turn
-from tpinfer.model.patching import internals
+from tpinfer.model.coupling import internals
 from tpinfer.options import TemplateOptions, suggestion
 from tpinfer.text import parse_json
 
@@ -24,7 +24,10 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 class ChatTemplate:
     def __init__(self, processor: Any, name: str, placeholders: Mapping[str, str], own: str | None = None) -> None:
         """`placeholders` has the text for an image and for a video. `own` replaces the model's template."""
-        self.processor, self.name, self.placeholders, self.own = processor, name, placeholders, own
+        self.processor = processor
+        self.name = name
+        self.placeholders = placeholders
+        self.own = own
         named = own or processor.chat_template or ""
         sources = list(named.values()) if isinstance(named, Mapping) else [named]
         self.source = "\n".join(sources)
@@ -46,10 +49,15 @@ class ChatTemplate:
     def render(self, turns: Sequence[Turn], kinds: Sequence[str], description: str, options: TemplateOptions) -> str:
         """With one placeholder for each picture or video, whose `kinds` are in order, and with escapes in the text."""
         if options.continue_final_message and turns[-1].role != "assistant":
-            raise InputError("--continue-final-message needs a conversation whose last message is the assistant's.")
+            raise InputError(
+                "--continue-final-message needs a conversation whose last message is the assistant's.",
+                option="continue_final_message",
+            )
         remaining = iter(kinds)
-        messages, texts = [], []
+        messages = []
+        texts = []
         for turn in turns:
+            cancellation.check()
             pattern = self._staying_text(turn.role, options)
             own = [description if part is None else part for part in turn.parts if not isinstance(part, MediaPart)]
             texts.append(self.tokens.escape_parts(own, pattern))
@@ -101,7 +109,9 @@ class ChatTemplate:
                 other = " --thinking-budget 0 skips the reasoning." if "<think>" in self.source and not is_on else ""
                 log.note_once(f"The chat template ignores --thinking, as it has no such switch.{other}")
             elif variables.setdefault(switch, is_on) != is_on:
-                raise InputError(f"--thinking {options.thinking} contradicts {switch} in --chat-template-kwargs.")
+                raise InputError(
+                    f"--thinking {options.thinking} contradicts {switch} in --chat-template-kwargs.", option="thinking"
+                )
         if options.offered_tools and "tools" in self.variables:
             variables["tools"] = options.offered_tools
         elif options.offered_tools:
@@ -109,10 +119,19 @@ class ChatTemplate:
         return variables
 
     def _remark_on_unused(self, turns: Sequence[Turn], texts: list[list[str]], rendered: str) -> None:
-        for number, (turn, own) in enumerate(zip(turns, texts), 1):
+        place = 0  # where the latest text was found, since the next is most likely just after it
+        for number, (turn, turn_texts) in enumerate(zip(turns, texts), 1):
             # Templates rightly drop an earlier answer's reasoning, and may write a tool's reply as JSON.
-            if turn.role in ("system", "user") and any(text.strip() not in rendered for text in own):
-                log.note_once(f"The chat template leaves out or changes the text of message {number} ({turn.role}).")
+            is_checked = turn.role in ("system", "user")
+            for text in map(str.strip, turn_texts if is_checked else ()):
+                if log.has_collected_enough():
+                    return
+                cancellation.check()
+                place = rendered.find(text, max(0, place))
+                if place < 0 and text not in rendered:
+                    log.note_once(
+                        f"The chat template leaves out or changes the text of message {number} ({turn.role})."
+                    )
             for key, value in turn.extra.items():
                 names = REASONING_KEYS if key in REASONING_KEYS else (str(key),)
                 # A reply follows its call, so a template that has no use for the id loses nothing.

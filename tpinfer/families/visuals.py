@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tpinfer import cancellation
 from tpinfer.errors import InputError, first_line
+from tpinfer.families.limits import refuse_too_many_media_tokens
 from tpinfer.families.messages import MediaPart, Turn, media_parts
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
@@ -19,7 +21,8 @@ class Library:
     """Opens each file or URL once. With a `limit`, it keeps only that many of the latest."""
 
     def __init__(self, timeout: float | None = None, limit: int | None = None) -> None:
-        self.timeout, self.limit = timeout, limit
+        self.timeout = timeout
+        self.limit = limit
         self.opened: dict[tuple[str, float | None], Media] = {}
 
     def __call__(self, part: MediaPart) -> Media:
@@ -50,7 +53,8 @@ def check_media(prompter: Prompter, parts: Sequence[MediaPart], limits: Mapping[
 
 def _check_counts(kinds: Sequence[str], limits: Mapping[str, int]) -> None:
     for kind, limit in limits.items():
-        if (count := kinds.count(kind)) > limit:
+        count = kinds.count(kind)
+        if count > limit:
             raise InputError(f"The messages have {plural(count, kind)}, and --limit-mm-per-prompt allows {limit:,}.")
 
 
@@ -63,7 +67,14 @@ def describe(
     kinds = ["image" if isinstance(media, Picture) else "video" for media, _ in opened]
     _check_counts(kinds, limits or {})
     pictures = kinds.count("image")
-    return [describe_one(prompter, media, options, pictures) for media, options in opened]
+    visuals = []
+    num_tokens = 0
+    for media, options in opened:
+        cancellation.check()
+        visuals.append(describe_one(prompter, media, options, pictures))
+        num_tokens += visuals[-1].num_tokens
+        refuse_too_many_media_tokens(media.name, num_tokens)
+    return visuals
 
 
 def describe_one(prompter: Prompter, media: Any, options: PartOptions, pictures: int) -> Visual:

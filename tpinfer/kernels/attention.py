@@ -81,9 +81,11 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, how: Attending) -> Tensor:
     tokens = q.shape[1]
     if how.window:
         seen = how.window + tokens - 1
-        keys, values = keys[:, -seen:], values[:, -seen:]
+        keys = keys[:, -seen:]
+        values = values[:, -seen:]
     grouped = q.unflatten(0, (keys.shape[0], -1))  # [kv_heads, group, tokens, dim]
-    keys, values = keys[:, None], values[:, None]
+    keys = keys[:, None]
+    values = values[:, None]
     if how.softcap or 0 < how.window < keys.shape[2]:
         out = _merge_blocks(grouped, keys, values, how, fused=False)
     elif q.is_cuda:
@@ -104,7 +106,8 @@ def lower_right_attention(q: Tensor, keys: Tensor, values: Tensor, scale: float)
     """The GPU's fused kernels can align the causal diagonal with the end of the context."""
     # Built empty and sized afterwards: the constructor reserves host memory for the mask that it stands for.
     causal = causal_lower_right(0, 0)
-    causal.seq_len_q, causal.seq_len_kv = q.shape[2], keys.shape[2]
+    causal.seq_len_q = q.shape[2]
+    causal.seq_len_kv = keys.shape[2]
     # Not cuDNN, which builds a plan for every new length.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return F.scaled_dot_product_attention(q, *_per_query_head(q, keys, values), causal, scale=scale)
@@ -122,7 +125,8 @@ def _merge_blocks(q: Tensor, keys: Tensor, values: Tensor, how: Attending, fused
     past = keys.shape[2] - q.shape[2]
 
     def part(start: int, stop: int) -> tuple[Tensor, Tensor]:
-        k, v = keys[:, :, start:stop].to(dtype), values[:, :, start:stop].to(dtype)
+        k = keys[:, :, start:stop].to(dtype)
+        v = values[:, :, start:stop].to(dtype)
         if not fused:
             return _masked_block(q, k, v, past - start, how)
         out, mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(

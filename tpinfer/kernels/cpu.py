@@ -37,16 +37,16 @@ class _Matrix(ctypes.Structure):
         super().__init__(weight.data.data_ptr(), rows=weight.rows, columns=weight.columns)
         self.keep = weight  # the pointers are good for as long as it lives
         if weight.packing and weight.scales is not None:
-            self.scales, self.groups = weight.scales.data_ptr(), weight.scales.shape[-1]
-            self.row_block, self.group, self.phase = (
-                weight.packing.row_block,
-                weight.packing.group,
-                weight.packing.phase,
-            )
+            self.scales = weight.scales.data_ptr()
+            self.groups = weight.scales.shape[-1]
+            self.row_block = weight.packing.row_block
+            self.group = weight.packing.group
+            self.phase = weight.packing.phase
         if weight.zeros is not None:
             self.zeros = weight.zeros.data_ptr()
         if weight.column_groups is not None:
-            self.column_groups, self.parts = weight.column_groups.data_ptr(), weight.column_groups.shape[-2]
+            self.column_groups = weight.column_groups.data_ptr()
+            self.parts = weight.column_groups.shape[-2]
         self.format = FORMATS[weight.packing.format if weight.packing else weight.data.dtype]
 
 
@@ -98,7 +98,10 @@ class CpuKernels(Kernels):
         library.set_threads(torch.get_num_threads())
 
     def linear(self, weight: Weight, bias: Tensor | None) -> Unary:
-        matrix, kernel, rows, columns = _Matrix(weight), self.library.linear, weight.rows, weight.columns
+        matrix = _Matrix(weight)
+        kernel = self.library.linear
+        rows = weight.rows
+        columns = weight.columns
         shift = None if bias is None else bias.float()
         # torch's libraries win only where they have wider or half-precision instructions to use.
         torch_wins = torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu_multiplies(weight.data.dtype)
@@ -131,7 +134,9 @@ class CpuKernels(Kernels):
         if not is_plain_silu(gate_up, down, activation):
             self.static = False
             return reference
-        matrices, kernel, count = (_Matrix(gate_up), _Matrix(down)), self.library.experts, len(down.data)
+        matrices = (_Matrix(gate_up), _Matrix(down))
+        kernel = self.library.experts
+        count = len(down.data)
         tile_unit = _has_tile_unit(down.data.dtype)
 
         def run(x: Tensor, ids: Tensor, routing_weights: Tensor) -> Tensor:
@@ -170,7 +175,8 @@ class CpuKernels(Kernels):
     def _norm(
         self, gain: Tensor, eps: float, x: Tensor, update: Tensor | None, scale: float, total: Tensor | None
     ) -> Tensor:
-        y, width = torch.empty_like(x), len(gain)
+        y = torch.empty_like(x)
+        width = len(gain)
         call(
             self.library.rms_norm, gain.data_ptr(), width, eps, FORMATS[x.dtype], x.data_ptr(), x.numel() // width,
             _address(update), scale, _address(total), y.data_ptr(),
@@ -192,7 +198,8 @@ class CpuKernels(Kernels):
 
     def route(self, logits: Tensor, top_k: int, sums_to_one: bool) -> tuple[Tensor, Tensor]:
         logits, shape = logits.contiguous(), (len(logits), top_k)
-        weights, ids = logits.new_empty(shape), logits.new_empty(shape, dtype=torch.long)
+        weights = logits.new_empty(shape)
+        ids = logits.new_empty(shape, dtype=torch.long)
         call(
             self.library.route, FORMATS[logits.dtype], logits.data_ptr(), *logits.shape, top_k, sums_to_one,
             weights.data_ptr(), ids.data_ptr(),
@@ -203,7 +210,10 @@ class CpuKernels(Kernels):
         batch, heads, tokens, dim = q.shape
         if cos.shape[0] != batch or cos.shape[-1] > dim:
             return super().rope(q, k, cos, sin)
-        q, k, cos, sin = token_major(q), token_major(k), cos.contiguous(), sin.contiguous()
+        q = token_major(q)
+        k = token_major(k)
+        cos = cos.contiguous()
+        sin = sin.contiguous()
         call(
             self.library.rope, FORMATS[q.dtype], q.data_ptr(), k.data_ptr(), batch * tokens, heads, k.shape[1], dim,
             _Rotation(cos, sin),
@@ -215,7 +225,8 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if not fits_fused_store(q, steps, keys):
             return super().store_heads(q, k, v, steps, keys, values, slots)
-        out, operands = q.new_empty(q.shape), (_Heads(x[:, :, 0].transpose(0, 1)) for x in (q, k, v))
+        out = q.new_empty(q.shape)
+        operands = (_Heads(x[:, :, 0].transpose(0, 1)) for x in (q, k, v))
         (q_gain, q_eps), (k_gain, k_eps) = (norm or (None, 0.0) for norm in (steps.q_norm, steps.k_norm))
         rotation = None if steps.cos is None or steps.sin is None else _Rotation(steps.cos, steps.sin)
         call(
@@ -246,7 +257,8 @@ class CpuKernels(Kernels):
     def decode_attention(
         self, q: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending, log_sum_exp: Tensor | None = None
     ) -> Tensor:
-        (batch, heads, _, dim), q = q.shape, q.contiguous()
+        batch, heads, _, dim = q.shape
+        q = q.contiguous()
         out = q.new_empty((batch, 1, heads, dim))
         call(
             self.library.decode_attention, FORMATS[q.dtype], FORMATS["fp8" if keys.dtype == FP8_BYTES else q.dtype],

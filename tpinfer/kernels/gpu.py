@@ -71,8 +71,10 @@ class TritonKernels(Kernels):
         def run(x: Tensor, ids: Tensor, routing_weights: Tensor) -> Tensor:
             if not self._suits(len(x)):
                 return one_by_one(x, ids, routing_weights)
-            (tokens, top_k), x = ids.shape, x.contiguous()
-            ids, routing_weights = ids.contiguous().view(-1), routing_weights.contiguous()
+            tokens, top_k = ids.shape
+            x = x.contiguous()
+            ids = ids.contiguous().view(-1)
+            routing_weights = routing_weights.contiguous()
             if len(ids) <= most_unsorted:
                 hidden = _matvec(x, gate_up, len(ids), ids, top_k=top_k, gated=True)  # [pairs, width]
                 return _matvec(hidden, down, tokens, ids, routing_weights)
@@ -104,7 +106,8 @@ class TritonKernels(Kernels):
 
     def route(self, logits: Tensor, top_k: int, sums_to_one: bool) -> tuple[Tensor, Tensor]:
         tokens, experts = logits.shape
-        weights, ids = logits.new_empty((tokens, top_k)), logits.new_empty((tokens, top_k), dtype=torch.long)
+        weights = logits.new_empty((tokens, top_k))
+        ids = logits.new_empty((tokens, top_k), dtype=torch.long)
         rows.route[(tokens,)](
             logits.contiguous(), weights, ids, EXPERTS=experts, TOP_K=top_k, SUMS_TO_ONE=sums_to_one,
             BE=next_power_of_2(experts), BK=next_power_of_2(top_k), num_warps=1,
@@ -112,10 +115,12 @@ class TritonKernels(Kernels):
         return weights, ids
 
     def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        (batch, heads, tokens, dim), half = q.shape, cos.shape[-1] // 2
+        batch, heads, tokens, dim = q.shape
+        half = cos.shape[-1] // 2
         if cos.shape[0] != batch or cos.shape[-1] > dim:
             return super().rope(q, k, cos, sin)
-        q, k = token_major(q), token_major(k)
+        q = token_major(q)
+        k = token_major(k)
         attention.rotate[batch * tokens, heads + k.shape[1]](
             q, k, cos.contiguous(), sin.contiguous(), HEADS=heads, DIM=dim, HALF=half, BH=next_power_of_2(half)
         )
@@ -126,7 +131,8 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         if not fits_fused_store(q, steps, keys):
             return super().store_heads(q, k, v, steps, keys, values, slots)
-        (batch, heads, _, dim), out = q.shape, q.new_empty(q.shape)
+        batch, heads, _, dim = q.shape
+        out = q.new_empty(q.shape)
         q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
         cos, sin = (table if table is None else table.contiguous() for table in (steps.cos, steps.sin))
         attention.store_heads[batch, heads + len(keys)](
@@ -140,8 +146,10 @@ class TritonKernels(Kernels):
     def decode_attention(
         self, q: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending, log_sum_exp: Tensor | None = None
     ) -> Tensor:
-        (batch, heads, _, dim), (kv_heads, slots, _) = q.shape, keys.shape
-        group, width = heads // kv_heads, max(16, next_power_of_2(dim))
+        batch, heads, _, dim = q.shape
+        kv_heads, slots, _ = keys.shape
+        group = heads // kv_heads
+        width = max(16, next_power_of_2(dim))
         block = 64 if width * q.element_size() <= 256 else 16
         parts = next_power_of_2(min(cdiv(PROGRAMS, batch * kv_heads), cdiv(slots, 64)))
         outs = q.new_empty((batch, heads, parts, dim), dtype=torch.float32)
@@ -153,21 +161,24 @@ class TritonKernels(Kernels):
             FORMAT=(matmul.FP8 if keys.dtype == FP8_BYTES else matmul.PLAIN).value,
             BG=max(16, next_power_of_2(group)), BD=width, BS=block, num_stages=2,
         )  # fmt: skip
-        y, merged = q.new_empty((batch, 1, heads, dim)), min(width, 4096 // parts)
+        y = q.new_empty((batch, 1, heads, dim))
+        merged = min(width, 4096 // parts)
         attention.merge_parts[batch * heads, width // merged](
             outs, masses, y, log_sum_exp, DIM=dim, PARTS=parts, BD=merged
         )
         return y
 
     def delta_rule(self, tokens: DeltaTokens, state: Tensor) -> Tensor:
-        out, sizes = tokens.v.new_empty(tokens.v.shape), _delta_sizes(tokens)
+        out = tokens.v.new_empty(tokens.v.shape)
+        sizes = _delta_sizes(tokens)
         delta.delta_chunks[sizes["HEADS"], cdiv(sizes["DIM"], sizes["BV"])](
             *tokens.contiguous(), state, out, len(out), **sizes, CHUNK=16, num_stages=1
         )
         return out
 
     def delta_step(self, tokens: DeltaTokens, states: Tensor, rows: Tensor, depths: Tensor) -> Tensor:
-        out, sizes = tokens.v.new_empty(tokens.v.shape), _delta_sizes(tokens)
+        out = tokens.v.new_empty(tokens.v.shape)
+        sizes = _delta_sizes(tokens)
         delta.delta_step[len(out), sizes["HEADS"], cdiv(sizes["DIM"], sizes["BV"])](
             *tokens.contiguous(), states, rows, depths, out, len(out), **sizes
         )
@@ -175,7 +186,8 @@ class TritonKernels(Kernels):
 
 
 def _norm(gain: Tensor, eps: float, x: Tensor, update: Tensor | None, scale: float, total: Tensor | None) -> Tensor:
-    y, width = torch.empty_like(x), len(gain)
+    y = torch.empty_like(x)
+    width = len(gain)
     lanes = next_power_of_2(width)
     rows.rms_norm[(x.numel() // width,)](
         x, update, scale, total, gain, eps, y, WIDTH=width, BW=lanes, num_warps=min(8, cdiv(lanes, 256))
@@ -184,13 +196,15 @@ def _norm(gain: Tensor, eps: float, x: Tensor, update: Tensor | None, scale: flo
 
 
 def _delta_sizes(tokens: DeltaTokens) -> dict[str, Any]:
-    (_, key_heads, key_dim), (_, heads, dim) = tokens.k.shape, tokens.v.shape
+    _, key_heads, key_dim = tokens.k.shape
+    _, heads, dim = tokens.v.shape
     sizes = {"KEY_HEADS": key_heads, "HEADS": heads, "KEY_DIM": key_dim, "DIM": dim}
     return {"scale": key_dim**-0.5, **sizes, "BK": max(16, next_power_of_2(key_dim)), "BV": 16}
 
 
 def _packing(weight: Weight) -> dict[str, Any]:
-    if not (packing := weight.packing) or weight.scales is None:
+    packing = weight.packing
+    if not packing or weight.scales is None:
         return {"groups": 0, "phase": 0, "FORMAT": matmul.PLAIN.value, "ROW_BLOCK": 1, "GROUP": 1}
     fixed = {"FORMAT": FORMATS[packing.format].value, "ROW_BLOCK": packing.row_block, "GROUP": packing.group}
     return {"groups": weight.scales.shape[-1], "phase": packing.phase, **fixed}
@@ -216,7 +230,8 @@ def _matvec(
     words = weight.data.view(torch.int32) if weight.packing else weight.data
     summed = 1 if routing_weights is None else routing_weights.shape[1]
     # As many rows as still fill the card, since they share each input that a thread loads.
-    filling, worthwhile = count * weight.rows // PROGRAMS, SMALLEST_PROGRAM // (weight.columns * summed)
+    filling = count * weight.rows // PROGRAMS
+    worthwhile = SMALLEST_PROGRAM // (weight.columns * summed)
     block_rows = next_power_of_2(max(min(filling, 8), min(worthwhile, 64), 4))
     per_thread = 1 if weight.packing else 16 // x.element_size()
     lanes = min(next_power_of_2(words.shape[-1]), 256 * per_thread)

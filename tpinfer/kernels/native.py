@@ -24,8 +24,10 @@ def library(target: tuple[str, ...] = THIS_MACHINE) -> ctypes.CDLL:
     kinds = {"p": ctypes.c_void_p, "l": ctypes.c_long, "f": ctypes.c_float}
     for name, signature in SIGNATURES.items():
         function = getattr(loaded, name)
-        function.argtypes, function.restype = [kinds[letter] for letter in signature], None
-    loaded.play.argtypes, loaded.play.restype = (ctypes.c_char_p, ctypes.c_long), None
+        function.argtypes = [kinds[letter] for letter in signature]
+        function.restype = None
+    loaded.play.argtypes = (ctypes.c_char_p, ctypes.c_long)
+    loaded.play.restype = None
     return loaded
 
 

@@ -169,7 +169,8 @@ class Kernels:
 
         A draft token goes on from the token before it, and any other from its own row.
         """
-        outputs, row_list = [], rows.tolist()
+        outputs = []
+        row_list = rows.tolist()
         for index, (row, depth) in enumerate(zip(row_list, depths.tolist())):
             if depth:
                 states[row] = states[row_list[index - 1]]

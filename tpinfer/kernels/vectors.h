@@ -1,5 +1,6 @@
 // Eight floats at a time, read from any weight format. The compiler maps them to this machine's instructions.
 #include <math.h>
+#include <pthread.h>
 #include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -164,14 +165,25 @@ INLINE vec exp8(vec x) {
 
 // Working memory that belongs to the calling thread and only grows, so that a step allocates nothing.
 enum { INPUT, HIDDEN, SUMS, PAIRS, PANEL, ARENAS };
+typedef struct { void *memory; long size; } Arena;
+static __thread Arena arenas[ARENAS];
+static pthread_key_t arenas_key;  // its destructor runs when a thread that has used its arenas ends
+
+static void free_arenas(void *ending) {
+    for (int which = 0; which < ARENAS; which++) free(((Arena *)ending)[which].memory);
+}
+
+__attribute__((constructor)) static void make_arenas_key(void) { pthread_key_create(&arenas_key, free_arenas); }
+
 static void *arena(int which, long size) {
-    static __thread struct { void *memory; long size; } own[ARENAS];
-    if (own[which].size < size) {
-        free(own[which].memory);
-        own[which].size = (size + 4095) / 4096 * 4096;
-        if (!(own[which].memory = aligned_alloc(4096, own[which].size))) abort();
+    Arena *wanted = &arenas[which];
+    if (wanted->size < size) {
+        pthread_setspecific(arenas_key, arenas);
+        free(wanted->memory);
+        wanted->size = (size + 4095) / 4096 * 4096;
+        if (!(wanted->memory = aligned_alloc(4096, wanted->size))) abort();
     }
-    return own[which].memory;
+    return wanted->memory;
 }
 
 static int threads = 1;

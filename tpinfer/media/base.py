@@ -51,7 +51,8 @@ class Clip(Media):
     is_already_sampled = False
 
     def stretch(self, start: float | None, end: float | None) -> Stretch:
-        start, end = start or 0.0, min(end or self.duration, self.duration)
+        start = start or 0.0
+        end = min(end or self.duration, self.duration)
         if start >= self.duration:
             raise InputError(f"{self.name}: it is {self.duration:.2f} s long, so it cannot start at {start:g} s.")
         return Stretch(start, end, self.count(start, end))
@@ -87,7 +88,9 @@ def spread(samples: list[Sample], count: int) -> list[Sample]:
     """The nearest frame to each even time. Where frames are sparse, neighbours step in so that none repeats."""
     if count >= len(samples):
         return samples
-    times, chosen, floor = [sample.time for sample in samples], [], 0
+    times = [sample.time for sample in samples]
+    chosen = []
+    floor = 0
     for step, time in enumerate(even_times(times[0], times[-1], count)):
         after = min(bisect_left(times, time), len(times) - 1)
         before = max(after - 1, 0)

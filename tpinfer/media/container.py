@@ -64,7 +64,8 @@ def _main_stream(name: str, container: Any) -> Any:
 
 def check_complete(name: str, container: Any, stream: Any, last_end: float) -> None:
     """Refuse a file that stops before its own header says that it does. `last_end` is in seconds, over all streams."""
-    kind, entries = container.format.name, stream.index_entries
+    kind = container.format.name
+    entries = stream.index_entries
     if kind.startswith("mov") and len(entries):
         final = entries[len(entries) - 1]
         cut = final.pos + final.size > container.size

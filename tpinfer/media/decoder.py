@@ -45,7 +45,8 @@ class Cursor:
     """Moves forward through a video, from one sample to the next."""
 
     def __init__(self, timeline: Timeline, decode_from: Callable[[int | None], Iterator[Decoded]]) -> None:
-        self.timeline, self.decode_from = timeline, decode_from
+        self.timeline = timeline
+        self.decode_from = decode_from
         self.frames = decode_from(None)
         #: The last good frame before the sample, and the first from it on.
         self.before: Decoded | None = None
@@ -71,7 +72,8 @@ class Cursor:
         A keyframe may be damaged. With intra refresh it only begins a picture, which takes a while to become exact.
         """
         target = max(self.timeline.origin, sample.keyframe - self.lead)
-        self.frames, self.before = self.decode_from(target), None
+        self.frames = self.decode_from(target)
+        self.before = None
         first = self.after = next(self.frames, None)
         if first is None or target == self.timeline.origin:
             return target == self.timeline.origin
@@ -81,6 +83,7 @@ class Cursor:
 
     def _decode_to(self, mark: int) -> None:
         while self.after is None or self.after.mark < mark:
-            self.before, self.after = self.after or self.before, next(self.frames, None)
+            self.before = self.after or self.before
+            self.after = next(self.frames, None)
             if self.after is None:
                 return

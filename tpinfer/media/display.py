@@ -28,8 +28,10 @@ class Display:
 
     def __init__(self, frame: Any, pixel_aspect: Fraction | None) -> None:
         self.stretched = (max(1, round(frame.width * (pixel_aspect or 1))), frame.height)
-        self.turn, self.size = None, self.stretched
-        if matrix := frame.side_data.get("DISPLAYMATRIX"):
+        self.turn = None
+        self.size = self.stretched
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix:
             a, b, _, c, d, *_ = struct.unpack("9i", bytes(matrix))
             sideways = abs(b) > abs(a)
             corners = (0, b, c, 0) if sideways else (a, 0, 0, d)

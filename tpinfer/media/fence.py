@@ -27,7 +27,8 @@ def is_public(text: str) -> bool:
     if isinstance(address, ipaddress.IPv4Address):
         return address.is_global and not address.is_multicast and not any(address in own for own in NOT_PUBLIC)
     carried = ipaddress.IPv4Address(address.packed[-4:]) if address in NAT64 else None
-    if carried := carried or address.ipv4_mapped or address.sixtofour:
+    carried = carried or address.ipv4_mapped or address.sixtofour
+    if carried:
         return is_public(str(carried))
     return address in GLOBAL_IPV6 and address.is_global and not address.teredo
 
@@ -36,10 +37,12 @@ class Fence:
     """One request's. With `domains`, those hosts may be reached at any address, and no others at all."""
 
     def __init__(self, folder: str | None = None, domains: Collection[str] | None = None) -> None:
-        self.folder, self.domains = folder and os.path.realpath(folder), domains
+        self.folder = folder and os.path.realpath(folder)
+        self.domains = domains
         self.num_bytes = self.num_frames = 0
         self.sockets: list[socket.socket] = []
-        self.lock, self.is_closed = threading.Lock(), False
+        self.lock = threading.Lock()
+        self.is_closed = False
 
     def real_path(self, name: str, path: str) -> str:
         """The refusal is the same whether or not the file exists."""
@@ -119,7 +122,9 @@ class _FencedAdapter(HTTPAdapter):
 
         def new_connection(**settings: Any) -> Any:
             connection = connection_type(**settings)
-            host, port, fence = connection.host, connection.port, self.fence
+            host = connection.host
+            port = connection.port
+            fence = self.fence
             connection._new_conn = lambda: fence.connect(host, port, limits.DOWNLOAD_SECONDS)
             return connection
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageOps, ImageSequence
 
-from tpinfer import log
+from tpinfer import cancellation, log
 from tpinfer.errors import InputError
 from tpinfer.locations import natural_order
 from tpinfer.media import limits
@@ -20,13 +20,18 @@ LIST_RATE = 2.0
 
 class Animation(Clip):
     def __init__(self, first: Picture) -> None:
-        self.name, self.sources, self.width, self.height = first.name, first.sources, first.width, first.height
+        self.name = first.name
+        self.sources = first.sources
+        self.width = first.width
+        self.height = first.height
         limits.check_pixels(self.name, self.width, self.height, limits.FRAME_PIXELS)
-        self.samples, elapsed = [], 0
+        self.samples = []
+        elapsed = 0
         with decoding(self.sources[0]) as image:
             for index, frame in enumerate(ImageSequence.Iterator(image)):
                 if index >= limits.SAMPLED_FRAMES:
                     raise InputError(f"{self.name}: it has more than the limit of {limits.SAMPLED_FRAMES:,} frames.")
+                cancellation.check()
                 frame.load()  # WebP gives a frame's duration only then
                 self.samples.append(Sample(elapsed / 1000, index))
                 shown = frame.info.get("duration", 0)
@@ -36,7 +41,9 @@ class Animation(Clip):
     def read(self, samples: Sequence[Sample]) -> Generator[Image.Image]:
         with decoding(self.sources[0]) as image:
             for sample in samples:
-                image.seek(sample.mark)
+                for index in range(min(image.tell() + 1, sample.mark), sample.mark + 1):  # each builds on the last
+                    cancellation.check()
+                    image.seek(index)
                 yield to_rgb(ImageOps.exif_transpose(image))
 
 
@@ -44,19 +51,24 @@ class FrameList(Clip):
     def __init__(self, name: str, sources: list[Source], rate: float | None, is_already_sampled: bool) -> None:
         if not sources:
             raise InputError(f"{name}: there are no pictures in it.")
-        self.name, self.sources, self.is_already_sampled = name, sources, is_already_sampled
+        self.name = name
+        self.sources = sources
+        self.is_already_sampled = is_already_sampled
         self.samples = [Sample(index / (rate or LIST_RATE), index) for index in range(len(sources))]
         self.duration = len(sources) / (rate or LIST_RATE)
         first = self._picture(0, check=True)
-        self.width, self.height = first.width, first.height
+        self.width = first.width
+        self.height = first.height
 
     def _picture(self, index: int, check: bool) -> Picture:
-        if (picture := open_picture(self.sources[index], check)) is None:
+        picture = open_picture(self.sources[index], check)
+        if picture is None:
             raise InputError(f"{self.sources[index].name}: not a picture, so it cannot be a frame of a video.")
         return picture
 
     def read(self, samples: Sequence[Sample]) -> Generator[Image.Image]:
         for sample in samples:
+            cancellation.check()
             # A frame of another size is fitted to the first, as a player would show it.
             yield ImageOps.pad(self._picture(sample.mark, check=False).read(), (self.width, self.height))
 
@@ -75,4 +87,5 @@ def frame_files(folder: Path, fence: Fence | None = None) -> list[Path]:
 
 
 def _is_picture(file: Path, fence: Fence | None) -> bool:
+    cancellation.check()
     return file.stat().st_size > 0 and open_picture(open_source(file, None, fence), check=False) is not None

@@ -9,10 +9,16 @@ FOLDER_FRAMES = 200_000
 DOWNLOAD_BYTES = 16 * 2**30
 #: For a server to answer, and then for each further megabyte.
 DOWNLOAD_SECONDS = 60.0
-#: For one request to a server: all its downloads, and all its frames that come in lists, each a temporary file.
+#: For one request to a server: all its downloads, and all its frames that come in lists, each of which is opened.
 REQUEST_DOWNLOAD_BYTES, REQUEST_FRAMES = 4 * 2**30, 2048
 
 
 def check_pixels(name: str, width: int, height: int, limit: int) -> None:
     if width * height > limit:
         raise InputError(f"{name}: {width}x{height} is more than the limit of {limit:,} pixels.")
+
+
+def check_resized(name: str, size: tuple[int, int], limit: int) -> None:
+    width, height = size
+    if width * height > limit:
+        raise InputError(f"{name}: it would be resized to {width}x{height}, more than the limit of {limit:,} pixels.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-import pi_heif
+import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from tpinfer.errors import InputError
@@ -15,7 +15,7 @@ from tpinfer.media import limits
 from tpinfer.media.base import Media
 from tpinfer.media.source import Source
 
-pi_heif.register_heif_opener()
+pillow_heif.register_heif_opener()
 # Pillow warns at this figure and refuses at twice it. Its default is below what phones produce.
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.PICTURE_PIXELS) if Image.MAX_IMAGE_PIXELS else None
 
@@ -45,7 +45,8 @@ def decoding(source: Source) -> Iterator[Image.Image]:
 
 class Picture(Media):
     def __init__(self, source: Source, check: bool = True) -> None:
-        self.name, self.sources = source.name, [source]
+        self.name = source.name
+        self.sources = [source]
         with decoding(source) as image:
             self.animated = image.format in ANIMATED and getattr(image, "is_animated", False)
             self.width, self.height = image.size

@@ -26,14 +26,17 @@ def save_sheet(
     ]
     width = max(side // 2, *(image.width for _, image in cells)) + GAP
     height = max(image.height for _, image in cells) + LABEL_HEIGHT + GAP
-    (caption, frame), top = whole, math.ceil(count / columns) * height + GAP
+    caption, frame = whole
+    top = math.ceil(count / columns) * height + GAP
     size = max(columns * width, frame.width + GAP) + GAP, top + frame.height + LABEL_HEIGHT + GAP
     sheet = Image.new("RGB", size, "#202020")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    draw = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(14)
     sheet.paste(frame, (GAP, top))
     draw.text((GAP, top + frame.height + 2), caption, "white", font)
     for index, (label, image) in enumerate(cells):
-        x, y = GAP + index % columns * width, GAP + index // columns * height
+        x = GAP + index % columns * width
+        y = GAP + index // columns * height
         sheet.paste(image, (x, y))
         while draw.textlength(label, font) > width - GAP:
             label = label[:-1]

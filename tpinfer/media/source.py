@@ -3,10 +3,11 @@
 import base64
 import binascii
 import hashlib
+import io
 import os
 import re
 import stat
-import tempfile
+import string
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -17,14 +18,19 @@ from urllib.parse import unquote_to_bytes
 import requests
 from PIL.Image import Image
 
+from tpinfer import cancellation
 from tpinfer.errors import InputError, reading
 from tpinfer.locations import local_path
 from tpinfer.log import MIB, size_text
 from tpinfer.media import limits
 from tpinfer.media.fence import Fence
 from tpinfer.media.in_memory import is_array, to_image
+from tpinfer.media.spool import Spooled, spool
 
 BYTES = (bytes, bytearray, memoryview)
+#: For base64.
+URL_SAFE_DIGITS = bytes.maketrans(b"-_", b"+/")
+NOT_DIGITS = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 
 
 @dataclass
@@ -32,20 +38,22 @@ class Source:
     name: str
     #: Equal only for equal content.
     identity: str
-    #: None for content that was fetched, which lies in `spool` and has to be sent to the other ranks.
+    #: None for content that was fetched, which has to be sent to the other ranks.
     path: str | None = None
-    spool: IO[bytes] | None = None
     #: Its path has passed a fence, and must not turn into a link to somewhere else afterwards.
     is_fenced: bool = False
+    #: Of fetched content: its size, and where this rank keeps it once it has it.
+    size: int = 0
+    spooled: Spooled | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "spool": None}
+        return {**self.__dict__, "spooled": None}
 
     def open(self) -> BinaryIO:
-        # By descriptor: the spool has no name, so nothing is left behind, and each reader gets its own position.
-        path = f"/proc/self/fd/{self.spool.fileno()}" if self.spool else str(self.path)
         try:
-            file = open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb")  # noqa: SIM115
+            if self.spooled:
+                return self.spooled.open()
+            file = open(os.open(str(self.path), os.O_RDONLY | os.O_NONBLOCK), "rb")  # noqa: SIM115
         except OSError as error:
             raise InputError(f"{self.name}: {error.strerror}.") from None
         if self.is_fenced and os.readlink(f"/proc/self/fd/{file.fileno()}") != self.path:
@@ -55,6 +63,7 @@ class Source:
 
 
 def open_source(location: Any, timeout: float | None = None, fence: Fence | None = None) -> Source:
+    cancellation.check()
     if is_array(location):
         return _image(to_image(location))
     if isinstance(location, Image):
@@ -64,7 +73,8 @@ def open_source(location: Any, timeout: float | None = None, fence: Fence | None
     if not isinstance(location, str | os.PathLike) or not str(location):
         raise InputError(f"Media must be a path, a URL, bytes, a PIL image or an array, not {location!r:.60}.")
     text = str(location)
-    if path := local_path(text):
+    path = local_path(text)
+    if path:
         return _fenced_file(text, path, fence) if fence else _file(text, path)
     if text[:5].lower() == "data:":
         return _data_url(text)
@@ -79,7 +89,7 @@ def chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 def _image(image: Image) -> Source:
     name = "an image in memory"
-    with tempfile.TemporaryFile() as file:
+    with io.BytesIO() as file:
         lossless = "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
         with reading(name):  # PIL reads lazily, so the image's file may turn out to be closed or cut short
             image.save(file, lossless, exif=image.getexif(), compress_level=1)
@@ -109,15 +119,21 @@ def _fenced_file(name: str, path: str, fence: Fence) -> Source:
 
 
 def _spool(name: str, content: Iterable[bytes]) -> Source:
-    spool, digest = tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115
-    for chunk in content:
-        _check_size(name, spool.tell() + len(chunk))
-        spool.write(chunk)
-        digest.update(chunk)
-    spool.flush()
-    if not spool.tell():
+    digest = hashlib.sha256()
+
+    def checked() -> Iterator[bytes]:
+        size = 0
+        for chunk in content:
+            cancellation.check()
+            size += len(chunk)
+            _check_size(name, size)
+            digest.update(chunk)
+            yield chunk
+
+    spooled = spool(checked())
+    if not spooled.size:
         raise InputError(f"{name}: the file is empty.")
-    return Source(name, digest.hexdigest(), spool=spool)
+    return Source(name, digest.hexdigest(), size=spooled.size, spooled=spooled)
 
 
 def _check_size(name: str, size: int) -> None:
@@ -135,13 +151,36 @@ def frames_in_data_url(url: str) -> list[str]:
 
 def _data_url(url: str) -> Source:
     header, _, payload = url.partition(",")
-    name, content = f"{header[:40]},...", unquote_to_bytes(payload)
+    name = f"{header[:40]},..."
+    content = _unquoted(payload)
     try:
-        return _spool(
-            name, [base64.b64decode(content + b"==", altchars=b"-_") if header.endswith("base64") else content]
-        )
+        return _spool(name, _from_base64(content) if header.endswith("base64") else content)
     except binascii.Error:
         raise InputError(f"{name}: not valid base64.") from None
+
+
+# Python's decoders keep every other thread waiting while they work, so they are given a slice at a time.
+
+
+def _unquoted(text: str) -> Iterator[bytes]:
+    start = 0
+    while start < len(text):
+        stop = start + MIB
+        cut_escape = text.find("%", stop - 2, stop)
+        stop = stop if cut_escape < 0 else cut_escape
+        yield unquote_to_bytes(text[start:stop])
+        start = stop
+
+
+def _from_base64(slices: Iterable[bytes]) -> Iterator[bytes]:
+    """Decode either alphabet, with or without padding and line ends."""
+    digits = b""
+    for content in slices:
+        digits += content.translate(URL_SAFE_DIGITS, delete=NOT_DIGITS)
+        num_whole = len(digits) // 4 * 4
+        yield base64.b64decode(digits[:num_whole])
+        digits = digits[num_whole:]
+    yield base64.b64decode(digits + b"==")
 
 
 def _download(url: str, seconds: float, fence: Fence | None) -> Source:
@@ -151,7 +190,8 @@ def _download(url: str, seconds: float, fence: Fence | None) -> Source:
         # A socket's own timeout never fires on a server that trickles, so a timer closes the connection.
         stream = response.iter_content(MIB)
         while True:
-            timer, started = threading.Timer(seconds, response.raw.shutdown), time.monotonic()
+            timer = threading.Timer(seconds, response.raw.shutdown)
+            started = time.monotonic()
             timer.start()
             try:
                 chunk = next(stream, None)

@@ -10,6 +10,7 @@ from typing import Any
 
 import av
 
+from tpinfer import cancellation
 from tpinfer.errors import InputError
 
 #: Frames with no container around them.
@@ -48,9 +49,12 @@ class Timeline:
 
     def packets(self, container: Any, stream: Any, target: int | None) -> Iterator[tuple[int | None, Any]]:
         """From the start, or from a keyframe at or before `target`. Other streams' packets come with no mark."""
-        count, last, gaps = 0, self.origin if target is None else target, _Gaps(container.format.name)
+        count = 0
+        last = self.origin if target is None else target
+        gaps = _Gaps(container.format.name)
         step = max(1, round(1 / (stream.guessed_rate or 25) / self.tick))
         for packet in self._seek(container, stream, target):
+            cancellation.check()
             if not packet.size:
                 continue
             own = packet.stream.index == stream.index
@@ -68,7 +72,8 @@ class Timeline:
                     f"{self.name}: its clock goes back after {self.seconds(last):.1f} s, as when recordings are "
                     "joined end to end. `ffmpeg -i FILE -c copy out.mp4` mends that."
                 )
-            count, last = count + 1, mark
+            count = count + 1
+            last = mark
             yield mark, packet
 
     def _seek(self, container: Any, stream: Any, target: int | None) -> Iterator[Any]:
@@ -122,7 +127,8 @@ class _Gaps:
         now, length = (float(ticks * packet.time_base) for ticks in (packet.dts, packet.duration or 0))
         # The flag may come a packet or two before the frames that are missing.
         self.flagged = 4 if packet.is_corrupt else max(0, self.flagged - 1)
-        lost, self.latest = now - self.latest > 1.5 * (length or 0.1), now
+        lost = now - self.latest > 1.5 * (length or 0.1)
+        self.latest = now
         return lost and self.flagged > 0
 
     def _after_skip(self, packet: Any) -> bool:

@@ -30,7 +30,8 @@ LOST_SECONDS, LOST_SHARE = 1.0, 0.1
 
 class Video(Clip):
     def __init__(self, source: Source) -> None:
-        self.name, self.sources = source.name, [source]
+        self.name = source.name
+        self.sources = [source]
         self.frames: dict[int, int] = {}  # the mark and length of each frame listed so far
         self.keyframes: set[int] = set()
         self.last_end = 0.0  # in seconds, over every stream
@@ -126,16 +127,19 @@ class Video(Clip):
         if self.listed:
             return
         with demuxing(self.sources[0]) as (container, stream):
-            marks, reached = iter(list[int]()), -1.0
+            marks = iter(list[int]())
+            reached = -1.0
             for start, end in stretches:
                 if reached < 0 or start - reached > SHORT / 10 / self.rate:  # a short way on, reading is cheaper
-                    marks, reached = self._list(container, stream, self.timeline.mark(start)), 0.0
+                    marks = self._list(container, stream, self.timeline.mark(start))
+                    reached = 0.0
                 while reached <= end + REORDER / self.rate and (batch := list(itertools.islice(marks, REORDER))):
                     reached = self.timeline.seconds(min(batch))
 
     def _list(self, container: Any, stream: Any, target: int | None) -> Iterator[int]:
         for mark, packet in self.timeline.packets(container, stream, target):
-            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+            stamp = packet.dts if packet.pts is None else packet.pts
+            if stamp is not None:
                 self.last_end = max(self.last_end, (stamp + (packet.duration or 0)) * float(packet.time_base))
             if mark is None:
                 continue

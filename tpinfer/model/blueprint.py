@@ -10,7 +10,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 
 from tpinfer import log
 from tpinfer.errors import InputError, first_line, reading
@@ -18,10 +24,10 @@ from tpinfer.kernels.attention import FP8_BYTES
 from tpinfer.model import routes
 from tpinfer.model.blocks import find_blocks
 from tpinfer.model.cache import CacheSpec
+from tpinfer.model.coupling import internals
 from tpinfer.model.extra import mtp
 from tpinfer.model.layers import KINDS
-from tpinfer.model.partition import Block, Cut, Part, Share, partition
-from tpinfer.model.patching import internals
+from tpinfer.model.partition import Block, Cut, ModelPart, Shard, partition
 from tpinfer.model.weights import checkpoint
 from tpinfer.model.weights.adapter import Adapter
 from tpinfer.model.weights.holding import Holding, in_floats, is_stack, packed
@@ -29,7 +35,7 @@ from tpinfer.model.weights.hub import ModelFiles
 from tpinfer.model.weights.quantization import PACKED_AT_LOAD, read_quantization
 from tpinfer.model.weights.quantization.scheme import Scheme
 from tpinfer.model.weights.slices import SliceReader
-from tpinfer.model.weights.stored import Piece, read_headers
+from tpinfer.model.weights.stored import Fragment, read_headers
 from tpinfer.options import ModelOptions
 from tpinfer.options.engine import MOST_DRAFTS
 
@@ -61,8 +67,11 @@ def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
 
 
 class Blueprint:
-    def __init__(self, files: ModelFiles, config: Any, dtype: torch.dtype, options: ModelOptions) -> None:
-        self.files, self.config, self.dtype, self.options = files, config, dtype, options
+    def __init__(self, files: ModelFiles, config: PreTrainedConfig, dtype: torch.dtype, options: ModelOptions) -> None:
+        self.files = files
+        self.config = config
+        self.dtype = dtype
+        self.options = options
         self.quantization = read_quantization(getattr(config, "quantization_config", None), options.quantization)
         self.whole: Blueprint | None = None  # if this has only the first layers of it
         self.skeleton = self.build()
@@ -103,7 +112,7 @@ class Blueprint:
         return shorter
 
     def build(self) -> Any:
-        """A new, unsplit model without weights."""
+        """Return a new, unsplit model without weights."""
         multimodal = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto_class = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
         if self.config.is_encoder_decoder:
@@ -128,16 +137,16 @@ class Blueprint:
         return (self.files.folder / "generation_config.json").exists()
 
     @cached_property
-    def pieces(self) -> dict[str, list[Piece]]:
+    def fragments(self) -> dict[str, list[Fragment]]:
         if self.whole:
-            own = self.skeleton.state_dict()
-            return {name: pieces for name, pieces in self.whole.pieces.items() if name in own}
-        pieces = checkpoint.match(self.skeleton, read_headers(self.files.weight_files()), self.quantization)
+            kept = self.skeleton.state_dict()
+            return {name: fragments for name, fragments in self.whole.fragments.items() if name in kept}
+        fragments = checkpoint.match(self.skeleton, read_headers(self.files.weight_files()), self.quantization)
         replacements = self.adapter.replacements if self.adapter else {}
         for second, first in self.tied.items():
             if first in replacements:  # the other end keeps what the checkpoint has
-                pieces.setdefault(second, pieces[first])
-        return pieces | {name: [piece] for name, piece in replacements.items()}
+                fragments.setdefault(second, fragments[first])
+        return fragments | {name: [fragment] for name, fragment in replacements.items()}
 
     @cached_property
     def adapter(self) -> Adapter | None:
@@ -147,7 +156,7 @@ class Blueprint:
         return Adapter(files.name, files.folder, self.skeleton) if files else None
 
     def untie_if_different(self) -> bool:
-        """Transformers keeps both ends of a tied pair if the checkpoint holds two different tensors. True if so."""
+        """Untie each pair for which the checkpoint holds two different tensors, as Transformers does. True if any."""
         if not self.tied or self.ties_checked or not self.files.has_weights():
             return False
         self.ties_checked = True
@@ -158,10 +167,10 @@ class Blueprint:
         return bool(different)
 
     def _differ(self, first: str, second: str) -> bool:
-        if second not in self.pieces:
+        if second not in self.fragments:
             return False
         reader = SliceReader(torch.device("cpu"))
-        one, other = (self.pieces[name][0].values for name in (first, second))
+        one, other = (self.fragments[name][0].values for name in (first, second))
         runs = ((slice(start, start + 1024),) for start in range(0, one.shape[0], 1024))
         return not all(torch.equal(reader.view(one, run), reader.view(other, run)) for run in runs)
 
@@ -188,11 +197,11 @@ class Blueprint:
         prefix = f"{self.layer_list}."
         return int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
 
-    def shares(self, part: Part) -> list[Share]:
-        shares = self._partition(part.tp_size, part.tp_rank)
-        return [share for share in shares if self._is_in(part, share.block.module)]
+    def shards(self, part: ModelPart) -> list[Shard]:
+        shards = self._partition(part.tp_size, part.tp_rank)
+        return [shard for shard in shards if self._is_in(part, shard.block.module)]
 
-    def _is_in(self, part: Part, name: str) -> bool:
+    def _is_in(self, part: ModelPart, name: str) -> bool:
         if part.layers is None:
             return True
         layer = self.layer_of(name)
@@ -202,7 +211,7 @@ class Blueprint:
 
     @cached_property
     def _in_decoder(self) -> frozenset[str]:
-        """Less the embedding and the head. Every stage has those outside the layers, such as the final norm."""
+        """The decoder's parameters, without the embedding and the head. Every stage has those that are in no layer."""
         model = self.skeleton
         ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
         return self._names_of(set(model.get_decoder().parameters()) - ends) | set(filter(mtp.is_in_head, self.shapes))
@@ -211,11 +220,14 @@ class Blueprint:
         named = self.skeleton.named_parameters(remove_duplicate=False)
         return frozenset(name for name, parameter in named if parameter in parameters)
 
-    def cache_spec(self, part: Part, max_num_seqs: int, kv_cache_dtype: str, max_num_batched_tokens: int) -> CacheSpec:
+    def cache_spec(
+        self, part: ModelPart, max_num_seqs: int, kv_cache_dtype: str, max_num_batched_tokens: int
+    ) -> CacheSpec:
         specs = routes.whole_attention(self.skeleton, self.blocks) if self.paging_obstacle else {}
-        for share in self.shares(part):
-            if spec := KINDS[share.block.kind].cache_spec(self.module(share.block.module), share, self.dtype):
-                specs[share.block.module] = spec
+        for shard in self.shards(part):
+            spec = KINDS[shard.block.kind].cache_spec(self.module(shard.block.module), shard, self.dtype)
+            if spec:
+                specs[shard.block.module] = spec
         windows = self._windows
         by_layer = {name: getattr(self.module(name), "layer_idx", None) for name in specs}
         layers = [replace(spec, window=windows.get(by_layer[name], 0)) for name, spec in specs.items()]
@@ -238,13 +250,13 @@ class Blueprint:
     def _windows(self) -> dict[Any, int]:
         return internals.windows(self.skeleton.config.get_text_config())
 
-    def holdings(self, part: Part) -> dict[str, Holding]:
-        """Every parameter of one rank, a tied pair once."""
-        cuts = {name: cut for share in self.shares(part) for name, cut in share.cuts().items()}
+    def holdings(self, part: ModelPart) -> dict[str, Holding]:
+        """Return what one rank holds of each parameter. A tied pair is listed once."""
+        cuts = {name: cut for shard in self.shards(part) for name, cut in shard.cuts().items()}
         schemes = self._stored_schemes if self.files.has_weights() else self._declared_schemes
         loaded = [name for name in self.shapes if name not in self.tied and name not in self.unloaded]
-        own = [name for name in loaded if self._is_in(part, name)]
-        return {name: self._holding(name, cuts.get(name), schemes.get(name)) for name in own}
+        held = [name for name in loaded if self._is_in(part, name)]
+        return {name: self._holding(name, cuts.get(name), schemes.get(name)) for name in held}
 
     @cached_property
     def unloaded(self) -> frozenset[str]:
@@ -257,12 +269,13 @@ class Blueprint:
         return frozenset(self.shapes) - needed - self._in_decoder
 
     def remarks(self) -> Iterator[str]:
-        """On how the weights are held. It needs the checkpoint."""
+        """Yield notes on how the weights are held. This needs the checkpoint."""
         if self.quantization and self.quantization.remark:
             yield self.quantization.remark
         if any(scheme.is_reordered for scheme in self._stored_schemes.values()):
             yield "The checkpoint reorders columns (desc_act). Each weight then looks up its scale, which is slower."
-        if count := sum(own[0].values.make is not None for own in self.pieces.values()):
+        count = sum(fragments[0].values.make is not None for fragments in self.fragments.values())
+        if count:
             yield f"Each rank reads {log.plural(count, 'tensor')} whole, one at a time, to convert them."
         if self._packed_at_load:
             yield "The layers' weights are packed to FP8 as they load."
@@ -271,25 +284,28 @@ class Blueprint:
             yield f"The adapter {self.adapter.name} changes {log.plural(count, 'tensor')}."
 
     def unsplit_share(self) -> float:
-        """Of the language model's parameters, by count."""
+        """Return the fraction of the language model's parameters that every rank holds whole."""
         split = {sharding.parameter for block in self.blocks for sharding in block.shardings}
-        own = set(self.skeleton.get_decoder().parameters())
-        sizes = {name: parameter.numel() for name, parameter in self.skeleton.named_parameters() if parameter in own}
+        in_decoder = set(self.skeleton.get_decoder().parameters())
+        sizes = {
+            name: parameter.numel() for name, parameter in self.skeleton.named_parameters() if parameter in in_decoder
+        }
         return sum(size for name, size in sizes.items() if name not in split) / sum(sizes.values())
 
     @cached_property
     def _stored_schemes(self) -> dict[str, Scheme]:
         if self.quantization is None:
             return {}
-        return {name: scheme for name, pieces in self.pieces.items() if (scheme := pieces[0].scheme)}
+        return {name: scheme for name, fragments in self.fragments.items() if (scheme := fragments[0].scheme)}
 
     @cached_property
     def _declared_schemes(self) -> dict[str, Scheme]:
-        """According to the config, for planning before the checkpoint is at hand."""
-        if (quantization := self.quantization) is None:
+        """How the config says that each parameter is packed, for planning before the checkpoint is at hand."""
+        quantization = self.quantization
+        if quantization is None:
             return {}
         modules = {
-            f"{name}.weight": name for name, own in self.skeleton.named_modules() if type(own) is torch.nn.Linear
+            f"{name}.weight": name for name, module in self.skeleton.named_modules() if type(module) is torch.nn.Linear
         }
         for block in self.blocks:
             if block.kind == "experts":  # checkpoints have them one by one
@@ -307,8 +323,8 @@ class Blueprint:
         """The layers' large matrices. Those with one row for each head are gates, which rounding would upset."""
         if self.quantization or not self.options.quantization:
             return frozenset()
-        shardings = [own for block in self.blocks if block.kind != "vocabulary" for own in block.shardings]
-        wide = [own.parameter for own in shardings if own.dim or own.segments[0][1] > 1]
+        shardings = [sharding for block in self.blocks if block.kind != "vocabulary" for sharding in block.shardings]
+        wide = [sharding.parameter for sharding in shardings if sharding.dim or sharding.segments[0][1] > 1]
         return frozenset(
             name for name in wide if len(self.shapes[name][0]) == 2 or is_stack(name, self.shapes[name][0])
         )

@@ -59,7 +59,7 @@ class CacheSpec:
 
     @property
     def page_size(self) -> int:
-        """In tokens."""
+        """The tokens in one page, over all the ranks that divide it."""
         return PAGE_SIZE * self.dcp_size
 
     @property
@@ -78,7 +78,7 @@ class CacheSpec:
 
     @property
     def most_decoded_tokens(self) -> int:
-        """In one step."""
+        """The most tokens in one decode step, drafts included."""
         return self.max_num_seqs + len(self.draft_rows)
 
     @property
@@ -90,12 +90,12 @@ class CacheSpec:
         return max(0, token - self.window + 1) // self.page_size
 
     def pool_pages(self, layer: LayerCacheSpec, num_pages: int) -> int:
-        """That a layer has, if the main pool has `num_pages`."""
+        """Return the pages that a layer has, if the main pool has `num_pages`."""
         return min(num_pages, self.most_window_pages) if layer.window else num_pages
 
     @property
     def bytes_per_page(self) -> int:
-        """Of every layer, while the pool is small."""
+        """What a page takes over all the layers, while the pool is too small for windows to save anything."""
         return self._pool_bytes(1) - self._pool_bytes(0)
 
     def _pool_bytes(self, num_pages: int) -> int:
@@ -104,21 +104,21 @@ class CacheSpec:
         table_rows = self.padding_row + 1 + bool(self.window)
         return 2 * slots * PAGE_SIZE * self.kv_dtype.itemsize + table_rows * (num_pages + 1) * torch.int32.itemsize
 
-    def num_own(self, tokens: int) -> int:
+    def num_local(self, tokens: int) -> int:
         """How many of a sequence's first tokens this rank keeps."""
         return len(range(self.dcp_rank, tokens, self.dcp_size))
 
     def slot(self, pages: Sequence[int], token: int) -> int | None:
         """Where a sequence's token goes, or None if another rank keeps it."""
-        own_index, owner = divmod(token, self.dcp_size)
-        page_index, offset = divmod(own_index, PAGE_SIZE)
+        local_index, owner = divmod(token, self.dcp_size)
+        page_index, offset = divmod(local_index, PAGE_SIZE)
         return pages[page_index] * PAGE_SIZE + offset if owner == self.dcp_rank else None
 
     def num_pages(self, tokens: int) -> int:
         return math.ceil(tokens / self.page_size)
 
     def bytes(self, tokens: int) -> int:
-        """With a pool of that many tokens."""
+        """Return the cache's size with a pool of that many tokens."""
         states = [state for layer in self.layers.values() for state in layer.states]
         bytes_per_row = sum(math.prod(state.shape) * state.dtype.itemsize for state in states)
         if self.is_paged:
@@ -132,17 +132,21 @@ class CacheSpec:
 
 class Cache:
     def __init__(self, spec: CacheSpec, device: torch.device) -> None:
-        self.spec, self.device = spec, device
+        self.spec = spec
+        self.device = device
         #: By layer: keys and values, each [kv_heads, slots, head_dim].
         self.kv: dict[int, list[Tensor]] = {}
         #: By layer: each tensor of its state, [rows, ...].
         self.states: dict[int, list[Tensor]] = {}
         rows = spec.draft_rows.stop
-        for index, layer in spec.layers.items() if spec.is_paged else ():
+        paged_layers = spec.layers if spec.is_paged else {}
+        for index, layer in paged_layers.items():
             if layer.kv_heads:
                 shape = (layer.kv_heads, PAGE_SIZE, layer.head_dim)
                 self.kv[index] = [torch.zeros(shape, dtype=spec.kv_dtype, device=device) for _ in "kv"]
-            self.states[index] = [torch.zeros(rows, *own.shape, dtype=own.dtype, device=device) for own in layer.states]
+            self.states[index] = [
+                torch.zeros(rows, *state.shape, dtype=state.dtype, device=device) for state in layer.states
+            ]
         #: For each page of the main pool, the one that windowed layers use for it.
         self.window_pages = torch.zeros(int(bool(spec.window)), dtype=torch.int32, device=device)
         self._start_page_tables(0)
@@ -162,7 +166,7 @@ class Cache:
         return self.padding_slot if slot is None else slot
 
     def resize(self, num_pages: int) -> None:
-        """Keeps the pages that remain. One tensor at a time, so that it needs little more than the larger size."""
+        """Resize the pool, keeping the pages that remain. Tensors move one by one, to need little spare memory."""
         for layer, pair in self.kv.items():
             slots = (self.spec.pool_pages(self.spec.layers[layer], num_pages) + 1) * PAGE_SIZE
             for index, old in enumerate(pair):
@@ -172,7 +176,8 @@ class Cache:
             if self.num_pages:
                 torch.cuda.empty_cache()
         if self.spec.window:
-            earlier, padding_page = self.window_pages[:-1][:num_pages], min(num_pages, self.spec.most_window_pages)
+            earlier = self.window_pages[:-1][:num_pages]
+            padding_page = min(num_pages, self.spec.most_window_pages)
             self.window_pages = torch.cat(
                 (earlier.clamp(max=padding_page), earlier.new_full((num_pages + 1 - len(earlier),), padding_page))
             )
@@ -200,13 +205,13 @@ class Cache:
     def copy_page(self, source: int, target: int) -> None:
         in_windows = self.window_pages[[source, target]].tolist() if self.spec.window else [source, target]
         for layer, pair in self.kv.items():
-            own_source, own_target = in_windows if self.spec.layers[layer].window else (source, target)
+            layer_source, layer_target = in_windows if self.spec.layers[layer].window else (source, target)
             for tensor in pair:
                 paged = tensor.unflatten(1, (-1, PAGE_SIZE))
-                paged[:, own_target] = paged[:, own_source]
+                paged[:, layer_target] = paged[:, layer_source]
 
     def copy_state(self, source: int | None, target: int) -> None:
-        """With no source, the state before any token."""
+        """Copy one row of recurrent state to another. With no source, set it to the state before any token."""
         for states in self.states.values():
             for tensor in states:
                 tensor[target] = 0 if source is None else tensor[source]

@@ -62,8 +62,8 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Share:
-    """One rank's part of one block."""
+class Shard:
+    """One rank's part of one block: its query heads or slices of a width, and its KV heads."""
 
     block: Block
     units: range
@@ -73,16 +73,17 @@ class Share:
         return {sharding.parameter: self._cut(sharding) for sharding in self.block.shardings}
 
     def _cut(self, sharding: Sharding) -> Cut:
-        spans, offset = [], 0
+        spans = []
+        offset = 0
         for axis, size in sharding.segments:
-            own = getattr(self, axis)
-            spans.append(range(offset + own.start * size, offset + own.stop * size))
+            kept = getattr(self, axis)
+            spans.append(range(offset + kept.start * size, offset + kept.stop * size))
             offset += getattr(self.block, axis) * size
         return Cut(sharding.dim, tuple(spans))
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """Which part of a model a rank has."""
 
     tp_size: int = 1
@@ -98,20 +99,23 @@ class Part:
 
 
 def split(count: int, ranks: int, rank: int) -> range:
-    """Consecutive runs that differ in length by one at most, the longer ones first."""
+    """Return the rank's part of `count`. The parts differ in length by one at most, the longer ones first."""
     each, extra = divmod(count, ranks)
     return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int, rank: int) -> tuple[range, range]:
-    """A rank's query heads and KV heads. Within a rank, every KV head serves equally many query heads."""
+    """Return a rank's query heads and KV heads. Within a rank, every KV head serves equally many query heads."""
     group = heads // kv_heads
     if ranks <= kv_heads:
-        own = split(kv_heads, ranks, rank)
-        return range(own.start * group, own.stop * group), own
-    kv_head, sharers = next((kv, team) for kv in range(kv_heads) if rank in (team := split(ranks, kv_heads, kv)))
-    own = split(group, len(sharers), sharers.index(rank))
-    return range(kv_head * group + own.start, kv_head * group + own.stop), range(kv_head, kv_head + 1)
+        kv_range = split(kv_heads, ranks, rank)
+        return range(kv_range.start * group, kv_range.stop * group), kv_range
+    # Several ranks then hold each KV head, and divide its query heads.
+    kv_head = next(index for index in range(kv_heads) if rank in split(ranks, kv_heads, index))
+    holders = split(ranks, kv_heads, kv_head)
+    within_group = split(group, len(holders), holders.index(rank))
+    first = kv_head * group
+    return range(first + within_group.start, first + within_group.stop), range(kv_head, kv_head + 1)
 
 
 def width_unit(width: int) -> int:
@@ -126,23 +130,24 @@ def one_for_each_sum(blocks: Iterable[Block]) -> list[Block]:
     return list({block.summed_after: block for block in blocks}.values())
 
 
-def partition(blocks: Sequence[Block], ranks: int, rank: int) -> list[Share]:
-    """For up to `most_ranks` ranks."""
-    shares, turn = [], 0
+def partition(blocks: Sequence[Block], ranks: int, rank: int) -> list[Shard]:
+    """Return the rank's shard of each block. There may be up to `most_ranks` ranks."""
+    shards = []
+    turn = 0
     for block in blocks:
         if block.has_heads:
-            shares.append(Share(block, *split_heads(block.units, block.groups, ranks, rank)))
+            shards.append(Shard(block, *split_heads(block.units, block.groups, ranks, rank)))
         elif block.kind == "vocabulary":
-            shares.append(Share(block, split(block.units, ranks, rank), range(0)))
+            shards.append(Shard(block, split(block.units, ranks, rank), range(0)))
         else:
             # The longer slices go to the ranks in turn, so that over the layers no rank collects them all.
-            shares.append(Share(block, split(block.units, ranks, (rank - turn) % ranks), range(0)))
+            shards.append(Shard(block, split(block.units, ranks, (rank - turn) % ranks), range(0)))
             turn += block.units % ranks
-    return shares
+    return shards
 
 
 def cut_stages(layer_bytes: Sequence[int], end_bytes: int, capacities: Sequence[int]) -> tuple[range, ...]:
-    """Consecutive layers for each stage. The fullest is as empty as it can be, then the next fullest, and so on.
+    """Give each stage consecutive layers. The fullest is as empty as it can be, then the next fullest, and so on.
 
     The first stage also has `end_bytes`. Every stage gets a layer.
     """
@@ -150,8 +155,10 @@ def cut_stages(layer_bytes: Sequence[int], end_bytes: int, capacities: Sequence[
     # By the number of layers that are placed: how full the stages are so far, fullest first, and their layers.
     best: dict[int, tuple[list[float], tuple[range, ...]]] = {0: ([], ())}
     for stage, capacity in enumerate(capacities):
-        extra, later_stages = 0 if stage else end_bytes, len(capacities) - stage - 1
-        earlier, best = best, {}
+        extra = 0 if stage else end_bytes
+        later_stages = len(capacities) - stage - 1
+        earlier = best
+        best = {}
         for stop in range(stage + 1, len(reach) - later_stages):
             choices = [
                 (sorted([*fullness, (extra + reach[stop] - reach[start]) / capacity], reverse=True), start)

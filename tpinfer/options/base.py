@@ -12,6 +12,7 @@ from tpinfer.options.parsers import Parser, boolean
 
 #: How alike two names must be for one to be offered in place of the other.
 CLOSE = 0.8
+LONGEST_NAME = 100
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 100
 
@@ -35,7 +36,8 @@ def flag(field: str) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    word, names = word.lower(), list(known)
+    word = word[:LONGEST_NAME].lower()
+    names = list(known)
     plain = [name for name in names if name == word] or [name for name in names if name.endswith(f"_{word}")]
     return "".join(f" Did you mean {match}?" for match in plain[:1] or get_close_matches(word, names, 1, CLOSE))
 
@@ -50,7 +52,8 @@ class Options:
             except InputError:  # from a file that the value names
                 raise
             except ValueError as wanted:
-                raise InputError(f"{flag(field.name)} takes {wanted}, not {_SHORT.repr(value)}.") from None
+                message = f"{flag(field.name)} takes {wanted}, not {_SHORT.repr(value)}."
+                raise InputError(message, option=field.name) from None
 
     @classmethod
     def names(cls) -> list[str]:

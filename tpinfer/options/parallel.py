@@ -40,7 +40,8 @@ class ParallelOptions(Options):
 
     def layout(self, ranks: int) -> Layout:
         sizes = self.given
-        if left_out := [name for name in FACTORS if name not in sizes]:
+        left_out = [name for name in FACTORS if name not in sizes]
+        if left_out:
             sizes[left_out[0]] = ranks // self.fewest_ranks
         tp, pp, dp = (sizes.get(name, 1) for name in FACTORS)
         layout = Layout(tp, pp, dp, self.decode_context_parallel_size)

@@ -110,7 +110,8 @@ def kv_cache_dtype(value: Any) -> str:
 
 def token_count(value: Any) -> int:
     """As vLLM reads it: 32k is 32,000, and 32K is 32,768."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value)):
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value))
+    if match:
         value = int(Decimal(match[1]) * {"k": 1000, "K": 2**10, "m": 1000**2, "M": 2**20}[match[2]])
     return int(count(value))
 
@@ -148,6 +149,10 @@ def functions(value: Any) -> tuple[Callable[..., Any], ...] | None:
     return tuple(items) or None
 
 
+def one_or_several(value: Any) -> tuple[Any, ...] | None:
+    return (tuple(value) or None) if isinstance(value, list | tuple) else (value,)
+
+
 def is_path(value: Any) -> bool:
     """For an option that takes a file, or else the file's content: JSON or a Jinja template."""
     return isinstance(value, os.PathLike) or (
@@ -181,7 +186,8 @@ def tp_plan(value: Any) -> dict[str, str] | None:
 
 def logit_bias(value: Any) -> dict[int, float] | None:
     wanted = 'token ids with numbers from -100 to 100, as in {"198": -100}'
-    token_id, bias = number(wanted, lambda n: n >= 0, whole=True), number(wanted, lambda n: -100 <= n <= 100)
+    token_id = number(wanted, lambda n: n >= 0, whole=True)
+    bias = number(wanted, lambda n: -100 <= n <= 100)
     table = value if isinstance(value, Mapping) else any_json(value)
     if not isinstance(table, Mapping):
         raise ValueError(wanted)
@@ -210,7 +216,8 @@ def tools(value: Any) -> list[dict[str, Any]] | None:
 
 def media_limits(value: Any) -> dict[str, int] | None:
     wanted = 'counts, as in {"image": 8, "video": 1}'
-    limits, limit = any_json(value), number(wanted, lambda n: n >= 0, whole=True)
+    limits = any_json(value)
+    limit = number(wanted, lambda n: n >= 0, whole=True)
     if not isinstance(limits, dict) or limits.keys() - {"image", "video", "audio"}:
         raise ValueError(wanted)
     if any(isinstance(own, dict) and own.keys() - {"count"} for own in limits.values()):
@@ -249,7 +256,8 @@ def template_arguments(value: Any) -> dict[str, Any] | None:
     arguments = any_json(value)
     if not isinstance(arguments, dict):
         raise ValueError('a JSON object, such as {"add_vision_id": true}')
-    if reserved := sorted(arguments.keys() & RESERVED_TEMPLATE_ARGUMENTS):
+    reserved = sorted(arguments.keys() & RESERVED_TEMPLATE_ARGUMENTS)
+    if reserved:
         raise ValueError(f"the template's own variables, of which {reserved[0]} is none")
     return arguments or None
 

@@ -59,9 +59,10 @@ class StructuredOutput(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = [flag(name) for name in StructuredOutput.names() if getattr(self, name) is not None]
+        given = [name for name in StructuredOutput.names() if getattr(self, name) is not None]
         if len(given) > 1:
-            raise InputError(f"{given[0]} and {given[1]} each set the answer's form. Give one of them.")
+            message = f"{flag(given[0])} and {flag(given[1])} each set the answer's form. Give one of them."
+            raise InputError(message, option=given[0])
         self.grammar()
 
     def grammar(self) -> str | None:
@@ -108,7 +109,9 @@ class TemplateOptions(Options):
         chosen = [function for function in functions if self.tool_choice in ("required", function["name"])]
         if not chosen:
             lacking = "no such function" if functions else "none"
-            raise InputError(f"--tool-choice is {self.tool_choice!r:.60}, and --tools has {lacking}.")
+            raise InputError(
+                f"--tool-choice is {self.tool_choice!r:.60}, and --tools has {lacking}.", option="tool_choice"
+            )
         return chosen
 
 
@@ -132,19 +135,25 @@ class MediaOptions(Options):
         super().__post_init__()
         if self.video_end is not None and self.video_end <= (self.video_start or 0):
             raise InputError(
-                f"--video-end ({self.video_end:g} s) must come after the start ({self.video_start or 0:g} s)."
+                f"--video-end ({self.video_end:g} s) must come after the start ({self.video_start or 0:g} s).",
+                option="video_end",
             )
         if self.max_pixels and (self.min_pixels or 0) > self.max_pixels:
-            raise InputError(f"--min-pixels ({self.min_pixels:,}) is more than --max-pixels ({self.max_pixels:,}).")
+            raise InputError(
+                f"--min-pixels ({self.min_pixels:,}) is more than --max-pixels ({self.max_pixels:,}).",
+                option="min_pixels",
+            )
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """Keys of `mm_processor_kwargs` that are options of their own move to those, unless they are set too."""
         if values.get("mm_processor_kwargs") is None:
             return super().updated(values)
         arguments = MediaOptions(mm_processor_kwargs=values["mm_processor_kwargs"]).mm_processor_kwargs or {}
-        moved, kept = {}, dict(self.mm_processor_kwargs or {})
+        moved = {}
+        kept = dict(self.mm_processor_kwargs or {})
         for key, value in arguments.items():
-            if (name := "nframes" if key == "num_frames" else key) in self.names():
+            name = "nframes" if key == "num_frames" else key
+            if name in self.names():
                 moved[name] = value
             else:
                 kept[key] = value
@@ -176,7 +185,8 @@ class RequestOptions(Sampling, StructuredOutput, TemplateOptions, MediaOptions):
         super().__post_init__()
         if self.stop and self.grammar():
             raise InputError(
-                "--stop could cut a structured answer short, so it goes without a schema, regex or choice."
+                "--stop could cut a structured answer short, so it goes without a schema, regex or choice.",
+                option="stop",
             )
 
     def updated_from_file(self, values: Mapping[str, Any], folder: Path) -> Self:
@@ -195,3 +205,4 @@ class CallOptions(RequestOptions):
     """With what only a program can give."""
 
     logits_processors: tuple[Callable[..., Any], ...] | None = option(parsers.functions, "", "as Transformers' are")
+    media: tuple[Any, ...] | None = option(parsers.one_or_several, "", "pictures and videos, before the last question")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tpinfer.errors import DoesNotFit, InputError
+from tpinfer.errors import ContextTooLong, DoesNotFit, InputError
 from tpinfer.families.remarks import shown_text
 from tpinfer.log import size_text
 from tpinfer.media import Clip, Sample
@@ -26,8 +26,19 @@ def require_fit(case: Case) -> Plan:
     plan = case.plan()
     if plan.fits or (case.options.skip_memory_check and plan.job.answer_tokens):
         return plan
-    override = ["Part of this is an estimate; --skip-memory-check runs it anyway."] if plan.job.answer_tokens else []
-    raise DoesNotFit(" ".join([*advise(case), *override]))
+    override = (
+        ["ModelPart of this is an estimate; --skip-memory-check runs it anyway."] if plan.job.answer_tokens else []
+    )
+    raise refusal_of(case, plan, [*advise(case), *override])
+
+
+def refusal_of(case: Case, plan: Plan, lines: list[str]) -> DoesNotFit:
+    """Return the error for a plan that does not fit, with these lines as its message."""
+    if not plan.job.answer_tokens:
+        limit, _ = context_limit(case.family, case.options)
+        return ContextTooLong(" ".join(lines), needed=plan.job.prompt_tokens + 1, available=limit)
+    fullest_rank = min(plan.ranks, key=lambda rank: rank.spare_bytes)
+    return DoesNotFit(" ".join(lines), needed=fullest_rank.peak_bytes, available=fullest_rank.limit_bytes)
 
 
 def advise(case: Case) -> list[str]:
@@ -59,15 +70,19 @@ def _remedies(case: Case, plan: Plan) -> list[str]:
     lines = _more_of_each_card(case)
     if plan.job.answer_tokens:
         lines += [*_other_layouts(case), *_more_ranks(case), *_smaller_cache(case), *_smaller_weights(case)]
-    if count := largest(1, case.max_num_seqs - 1, lambda count: replace(case, max_num_seqs=count)):
+    count = largest(1, case.max_num_seqs - 1, lambda count: replace(case, max_num_seqs=count))
+    if count:
         lines.append(f"It fits with --max-num-seqs {count}.")
     if not _with_context(case, 2).plan().fits:  # the weights alone are too much
         return lines
-    if videos := case.videos:
+    videos = case.videos
+    if videos:
         now = max(case.family.prompter.frame_rate(visual.options) for visual in videos)
-        if fps := largest(0.001, now, lambda fps: case.with_media_option(videos, fps=fps), whole=False):
+        fps = largest(0.001, now, lambda fps: case.with_media_option(videos, fps=fps), whole=False)
+        if fps:
             lines.append(f"It fits with --fps {fps:g}.")
-        if fitted := fullest(case, videos):
+        fitted = fullest(case, videos)
+        if fitted:
             lines.append(f"It fits with --video-tokens {fitted.videos[0].options.video_tokens}.")
     if case.visuals:
         now = max(max(visual.pixels, visual.media.width * visual.media.height) for visual in case.visuals)
@@ -193,13 +208,11 @@ class _Imagined(Clip):
     """A video of the same size and another length, with frames wherever they are wanted."""
 
     def __init__(self, like: Any, duration: float) -> None:
-        self.name, self.width, self.height, self.sources, self.duration = (
-            like.name,
-            like.width,
-            like.height,
-            [],
-            duration,
-        )
+        self.name = like.name
+        self.width = like.width
+        self.height = like.height
+        self.sources = []
+        self.duration = duration
 
     def count(self, start: float, end: float) -> int:
         return math.ceil((end - start) * 1000)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tpinfer import cancellation
 from tpinfer.errors import InputError
 from tpinfer.families.base import Family
 from tpinfer.families.compose import compose
@@ -48,7 +49,8 @@ class Case:
 
     def with_media(self, changed: Sequence[Visual], change: Callable[[Visual], tuple[Any, Any]]) -> "Case":
         """`change` gives the new media and options for each of `changed`. The rest are not described again."""
-        prompter, pictures = self.family.prompter, len(self.visuals) - len(self.videos)
+        prompter = self.family.prompter
+        pictures = len(self.visuals) - len(self.videos)
         new = {id(visual): describe_one(prompter, *change(visual), pictures) for visual in changed}
         visuals = [new.get(id(visual), visual) for visual in self.visuals]
         return replace(self, prompt=compose(prompter, self.turns, visuals, self.request))
@@ -67,6 +69,7 @@ def largest(
     """The largest value found to fit, to two digits unless it is `high` itself, or None."""
 
     def fits(value: float) -> bool:
+        cancellation.check()
         try:
             return accepts(vary(value).plan())
         except InputError:

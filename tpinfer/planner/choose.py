@@ -21,10 +21,12 @@ CONTEXT = 24_000
 def choose_model(options: ModelOptions, target: Target) -> str:
     if options.model:
         return options.model
-    if name := os.environ.get("TPINFER_MODEL"):
+    name = os.environ.get("TPINFER_MODEL")
+    if name:
         why = "from TPINFER_MODEL"
     elif not target.cuda:
-        name, why = CPU_MODEL, "the default on CPU"
+        name = CPU_MODEL
+        why = "the default on CPU"
     else:
         name = next((name for name in GPU_MODELS[:-1] if _holds(name, options, target)), GPU_MODELS[-1])
         why = "the default" if name == GPU_MODELS[0] else f"since {GPU_MODELS[0]} does not fit these GPUs"

@@ -95,7 +95,9 @@ class _Tally:
 
 def traffic(blueprint: Blueprint, target: Target) -> Traffic:
     """Of the first replica."""
-    layout, tally, item = target.layout, _Tally(_ranks_per_node(target)), blueprint.dtype.itemsize
+    layout = target.layout
+    tally = _Tally(_ranks_per_node(target))
+    item = blueprint.dtype.itemsize
     hidden = blueprint.hidden_size * item
     stage_of = {layer: stage for stage, layers in enumerate(stages(blueprint, target)) for layer in layers}
     *blocks, head = one_for_each_sum(blueprint.blocks)
@@ -103,7 +105,8 @@ def traffic(blueprint: Blueprint, target: Target) -> Traffic:
         ranks = layout.stage_ranks(0, stage_of.get(blueprint.layer_of(block.module) or 0, 0))
         tally.all_reduce(ranks, hidden)
         if block.kind == "attention" and layout.dcp > 1:
-            heads, dim = math.ceil(block.units / layout.tp), blueprint.module(block.module).head_dim
+            heads = math.ceil(block.units / layout.tp)
+            dim = blueprint.module(block.module).head_dim
             tally.all_gather(ranks, heads * dim * item, layout.dcp)
             tally.all_gather(ranks, layout.dcp * heads * (dim + 1) * 4, layout.dcp)
     tally.all_reduce(layout.stage_ranks(0, 0), head.units * item)

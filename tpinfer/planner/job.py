@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tpinfer.errors import DoesNotFit
+from tpinfer.errors import ContextTooLong
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.options import EngineOptions, Sampling
@@ -36,15 +36,21 @@ def max_num_batched_tokens(options: EngineOptions, cuda: bool) -> int:
 def context_limit(family: Family, options: EngineOptions) -> tuple[int, str]:
     """The most tokens in a prompt and its answer, and what sets that."""
     text = family.config.get_text_config()
-    limit, why = getattr(text, "max_position_embeddings", 2**31), "the model's context"
+    limit = getattr(text, "max_position_embeddings", 2**31)
+    why = "the model's context"
     rope: Any = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Past this length the frequencies change for every token, those already in the cache too.
-        limit, why = rope["original_max_position_embeddings"], "the context within which tpinfer runs longrope"
+        limit = rope["original_max_position_embeddings"]
+        why = "the context within which tpinfer runs longrope"
     elif rope.get("rope_type") == "yarn" and rope.get("factor"):
         limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
     if options.max_model_len and options.max_model_len > limit:
-        raise DoesNotFit(f"--max-model-len {options.max_model_len:,} is past {why}, {limit:,} tokens.")
+        raise ContextTooLong(
+            f"--max-model-len {options.max_model_len:,} is past {why}, {limit:,} tokens.",
+            needed=options.max_model_len,
+            available=limit,
+        )
     if options.max_model_len:
         return options.max_model_len, "--max-model-len"
     if options.max_total_tokens and options.max_total_tokens < limit:

@@ -10,10 +10,10 @@ from tpinfer.families.prompt import Visual
 from tpinfer.log import MIB
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.cache import CacheSpec
+from tpinfer.model.coupling import internals
 from tpinfer.model.layers import KINDS
 from tpinfer.model.layers.base import Workload, local_width
-from tpinfer.model.partition import Part, Share
-from tpinfer.model.patching import internals
+from tpinfer.model.partition import ModelPart, Shard
 from tpinfer.planner.job import Job
 from tpinfer.planner.placement import parts
 from tpinfer.planner.target import Target
@@ -94,62 +94,65 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _Shard:
+class _RankModel:
     """What follows from the model and the rank alone."""
 
-    part: Part
+    part: ModelPart
     #: The first of each kind and size.
-    shares: list[Share]
+    shards: list[Shard]
     weight_bytes: int
     cache: CacheSpec
 
 
 @functools.lru_cache(maxsize=4096)
-def _weight_bytes(blueprint: Blueprint, part: Part, tied: int) -> int:
+def _weight_bytes(blueprint: Blueprint, part: ModelPart, tied: int) -> int:
     return sum(holding.bytes for holding in blueprint.holdings(part).values())
 
 
 @functools.lru_cache(maxsize=4096)
-def _shard(
-    blueprint: Blueprint, part: Part, max_num_seqs: int, kv_cache_dtype: str, step_tokens: int, tied: int
-) -> _Shard:
+def _rank_model(
+    blueprint: Blueprint, part: ModelPart, max_num_seqs: int, kv_cache_dtype: str, step_tokens: int, tied: int
+) -> _RankModel:
     """`tied` counts the tied parameters, so that finding a pair to differ gives a new plan."""
     weight_bytes = _weight_bytes(blueprint, replace(part, dcp_size=1), tied)
-    distinct: dict[object, Share] = {}
-    for share in blueprint.shares(part):
-        distinct.setdefault((share.block.kind, len(share.units), len(share.groups), local_width(share)), share)
+    distinct: dict[object, Shard] = {}
+    for shard in blueprint.shards(part):
+        distinct.setdefault((shard.block.kind, len(shard.units), len(shard.groups), local_width(shard)), shard)
     cache = blueprint.cache_spec(part, max_num_seqs, kv_cache_dtype, step_tokens)
-    return _Shard(part, list(distinct.values()), weight_bytes, cache)
+    return _RankModel(part, list(distinct.values()), weight_bytes, cache)
 
 
 def make_plan(family: Family, job: Job, target: Target) -> Plan:
     blueprint = family.blueprint
-    shards = [
-        _shard(blueprint, part, job.max_num_seqs, job.kv_cache_dtype, job.max_num_batched_tokens, len(blueprint.tied))
+    all_held = [
+        _rank_model(
+            blueprint, part, job.max_num_seqs, job.kv_cache_dtype, job.max_num_batched_tokens, len(blueprint.tied)
+        )
         for part in parts(blueprint, target)
     ]
-    ranks = tuple(_rank_plan(family, job, target, shard, rank) for rank, shard in enumerate(shards))
+    ranks = tuple(_rank_plan(family, job, target, held, rank) for rank, held in enumerate(all_held))
     if any(rank.spare_bytes < 0 for rank in ranks):
         ranks = tuple(replace(rank, graph_bytes=0) for rank in ranks)
-    more_pages = min(_growth_bytes(rank, target) // shard.cache.bytes_per_page for rank, shard in zip(ranks, shards))
-    return Plan(job, target, ranks, kv_capacity=job.num_slots + max(0, more_pages) * shards[0].cache.page_size)
+    more_pages = min(_growth_bytes(rank, target) // held.cache.bytes_per_page for rank, held in zip(ranks, all_held))
+    return Plan(job, target, ranks, kv_capacity=job.num_slots + max(0, more_pages) * all_held[0].cache.page_size)
 
 
 def _growth_bytes(rank: RankPlan, target: Target) -> int:
     return rank.spare_bytes - (int(HELD_BACK * rank.limit_bytes) if target.cuda else 0)
 
 
-def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, rank: int) -> RankPlan:
-    attention = next((share for share in shard.shares if share.block.kind in ("attention", "latent_attention")), None)
-    experts = next((share for share in shard.shares if share.block.kind == "experts"), None)
+def _rank_plan(family: Family, job: Job, target: Target, held: _RankModel, rank: int) -> RankPlan:
+    attention = next((shard for shard in held.shards if shard.block.kind in ("attention", "latent_attention")), None)
+    experts = next((shard for shard in held.shards if shard.block.kind == "experts"), None)
     down = experts.block.shardings[-1].parameter if experts else ""
-    kv_bytes = shard.cache.bytes(job.num_slots)
-    activations = _activation_bytes(family, job, target, shard)
-    vision = _vision_bytes(family, job, target, shard.part)
+    kv_bytes = held.cache.bytes(job.num_slots)
+    activations = _activation_bytes(family, job, target, held)
+    vision = _vision_bytes(family, job, target, held.part)
     reserve = target.reserve
     if not target.cuda:
         reserve += max(HOST_RUNTIME_BYTES, HOST_LOADING_BYTES - kv_bytes - activations - vision)
-    position, layers = target.layout.position(rank), shard.part.layers or range(family.blueprint.layers)
+    position = target.layout.position(rank)
+    layers = held.part.layers or range(family.blueprint.layers)
     return RankPlan(
         replica=position.replica,
         stage=position.stage,
@@ -159,17 +162,17 @@ def _rank_plan(family: Family, job: Job, target: Target, shard: _Shard, rank: in
         kv_heads=len(attention.groups) if attention else 0,
         experts=family.blueprint.shapes[down][0][0] if experts else 0,
         expert_width=experts.cuts()[down].length if experts else 0,
-        weight_bytes=shard.weight_bytes,
+        weight_bytes=held.weight_bytes,
         kv_bytes=kv_bytes,
         activation_bytes=activations,
         vision_bytes=vision,
-        graph_bytes=_graph_bytes(family.blueprint, target, shard.part) if job.graphs else 0,
+        graph_bytes=_graph_bytes(family.blueprint, target, held.part) if job.graphs else 0,
         reserve_bytes=reserve,
         limit_bytes=target.limits[rank],
     )
 
 
-def _graph_bytes(blueprint: Blueprint, target: Target, part: Part) -> int:
+def _graph_bytes(blueprint: Blueprint, target: Target, part: ModelPart) -> int:
     """A pipeline's first stage records its layers and its head apart, and so is a head that drafts."""
     recordings = 2 if (part.has_ends and target.layout.pp > 1) or blueprint.options.speculate == "mtp" else 1
     return recordings * (GRAPH_POOL_BYTES if target.cuda else TAPE_BYTES)
@@ -180,36 +183,38 @@ def _step_tokens(job: Job, own_tokens: int) -> int:
     return job.max_num_batched_tokens if job.max_num_seqs > 1 else min(job.max_num_batched_tokens, own_tokens)
 
 
-def _activation_bytes(family: Family, job: Job, target: Target, shard: _Shard) -> int:
+def _activation_bytes(family: Family, job: Job, target: Target, held: _RankModel) -> int:
     """One prefill step in its widest block, and the logits."""
-    blueprint, text = family.blueprint, family.config.get_text_config()
-    item, tokens = blueprint.dtype.itemsize, _step_tokens(job, job.prompt_tokens or job.num_slots)
+    blueprint = family.blueprint
+    text = family.config.get_text_config()
+    item = blueprint.dtype.itemsize
+    tokens = _step_tokens(job, job.prompt_tokens or job.num_slots)
     context_copies = 3 if target.layout.dcp > 1 else 2 if job.kv_cache_dtype == "fp8" else 1
     work = Workload(text, tokens, job.num_slots, item, target.cuda, context_copies)
     widest = max(
-        KINDS[share.block.kind].activation_bytes(blueprint.module(share.block.module), share, work)
-        for share in shard.shares
+        KINDS[shard.block.kind].activation_bytes(blueprint.module(shard.block.module), shard, work)
+        for shard in held.shards
     )
     residual = tokens * text.hidden_size * (5 * item + 4)
     between_stages = tokens * text.hidden_size * item * HIDDEN_COPIES if target.layout.pp > 1 else 0
     logits = text.vocab_size * (
-        shard.cache.most_decoded_tokens * 2 * item + min(job.max_num_seqs, SAMPLED_ROWS) * SAMPLING_BYTES
+        held.cache.most_decoded_tokens * 2 * item + min(job.max_num_seqs, SAMPLED_ROWS) * SAMPLING_BYTES
     )
     if blueprint.paging_obstacle:
-        widest += _stock_attention_bytes(blueprint, work, shard.shares)
-    return widest + residual + between_stages + (logits if shard.part.has_ends else 0)
+        widest += _stock_attention_bytes(blueprint, work, held.shards)
+    return widest + residual + between_stages + (logits if held.part.has_ends else 0)
 
 
-def _stock_attention_bytes(blueprint: Blueprint, work: Workload, shares: list[Share]) -> int:
+def _stock_attention_bytes(blueprint: Blueprint, work: Workload, shards: list[Shard]) -> int:
     """Transformers builds a mask of the chunk by the context, and repeats keys and values for each query head."""
-    own_heads = [len(share.units) for share in shares if share.block.has_heads]
+    own_heads = [len(shard.units) for shard in shards if shard.block.has_heads]
     heads = max(own_heads, default=math.ceil(blueprint.hidden_size / SMALL_HEAD_DIM))
     width = heads * LARGE_HEAD_DIM
     per_pair = 3 * 4 * heads if internals.has_eager_attention(blueprint.skeleton) else 2 * work.itemsize + 2
     return int(work.context_tokens * (work.tokens * per_pair + 4 * width * work.itemsize))
 
 
-def _vision_bytes(family: Family, job: Job, target: Target, part: Part) -> int:
+def _vision_bytes(family: Family, job: Job, target: Target, part: ModelPart) -> int:
     """The largest batch of pieces inside the vision tower, and the features that wait for their chunk."""
     if not job.visuals or not family.encoder.reaches(part.layers.start if part.layers else 0):
         return 0
@@ -230,7 +235,8 @@ def _vision_bytes(family: Family, job: Job, target: Target, part: Part) -> int:
 
 def _batch_bytes(family: Family, visual: Visual, cuda: bool) -> int:
     vision: Any = family.config.vision_config
-    item, count = family.blueprint.dtype.itemsize, family.encoder.pieces_at_once(visual, cuda)
+    item = family.blueprint.dtype.itemsize
+    count = family.encoder.pieces_at_once(visual, cuda)
     patches = count * family.encoder.patches(visual)
     tower = patches * (
         vision.hidden_size * (8 * item + 28) + getattr(vision, "intermediate_size", 4 * vision.hidden_size) * 2 * item
@@ -238,6 +244,6 @@ def _batch_bytes(family: Family, visual: Visual, cuda: bool) -> int:
     if cuda:
         return tower + count * visual.pixels * 3 * (4 + item)
     # The host also holds the decoder's reference frames, a frame in RGB, and the processor's float32 copies.
-    source = visual.media.width * visual.media.height
+    source = max(visual.media.width * visual.media.height, math.prod(visual.size))  # it may be enlarged first
     processed = visual.pixels * (count if visual.samples else len(visual.pieces))
     return tower + source * (36 if visual.samples else 12) + processed * 3 * 4 * 3

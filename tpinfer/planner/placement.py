@@ -7,7 +7,7 @@ from tpinfer.errors import InputError
 from tpinfer.layout import Layout, all_layouts
 from tpinfer.log import plural
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.partition import Part, cut_stages, most_ranks
+from tpinfer.model.partition import ModelPart, cut_stages, most_ranks
 from tpinfer.planner.target import Target
 
 
@@ -48,7 +48,8 @@ def possible_layouts(blueprint: Blueprint, ranks: int) -> list[Layout]:
 
 
 def require_possible(blueprint: Blueprint, layout: Layout) -> None:
-    if why := refusal(blueprint, layout):
+    why = refusal(blueprint, layout)
+    if why:
         others = ", ".join(own.flags for own in possible_layouts(blueprint, layout.size))
         raise InputError(f"{why} On {plural(layout.size, 'rank')} it can run as: {others}.")
 
@@ -70,15 +71,16 @@ def _balanced(blueprint: Blueprint, tp: int, capacities: tuple[int, ...]) -> tup
     if len(capacities) == 1:
         return (range(blueprint.layers),)
     by_layer: Counter[int | None] = Counter()
-    for name, holding in blueprint.holdings(Part(tp)).items():
+    for name, holding in blueprint.holdings(ModelPart(tp)).items():
         by_layer[blueprint.layer_of(name)] += holding.bytes
     return cut_stages([by_layer[layer] for layer in range(blueprint.layers)], by_layer[None], capacities)
 
 
-def parts(blueprint: Blueprint, target: Target) -> list[Part]:
+def parts(blueprint: Blueprint, target: Target) -> list[ModelPart]:
     """By rank."""
-    layout, layers = target.layout, stages(blueprint, target)
+    layout = target.layout
+    layers = stages(blueprint, target)
     return [
-        Part(layout.tp, position.tp_rank, layers[position.stage] if layout.pp > 1 else None, layout.dcp)
+        ModelPart(layout.tp, position.tp_rank, layers[position.stage] if layout.pp > 1 else None, layout.dcp)
         for position in map(layout.position, range(layout.size))
     ]

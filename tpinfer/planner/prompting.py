@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from tpinfer import log
 from tpinfer.families import remarks
 from tpinfer.families.compose import compose, compose_raw, refuse_long_text
+from tpinfer.families.limits import refuse_too_much_text
 from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Visual
 from tpinfer.planner.case import Case
@@ -18,9 +19,18 @@ HINT = "hint"
 
 def with_conversation(case: Case, turns: Sequence[Turn], visuals: list[Visual]) -> Case:
     prompter = case.family.prompter
-    text = "\n".join(part for turn in turns for part in turn.parts if isinstance(part, str))
-    refuse_long_text(prompter, text, *context_limit(case.family, case.options))
-    return with_budgets_met(replace(case, turns=turns, prompt=compose(prompter, turns, visuals, case.request)))
+    options = case.request
+    limit, why = context_limit(case.family, case.options)
+
+    def check_text(text: str) -> None:
+        refuse_long_text(prompter, text, limit, why)
+
+    # The messages' own text is judged first, which is quickest. Tools and earlier calls show only after the template.
+    texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
+    check_text("\n".join(texts))
+    refuse_too_much_text([texts, [turn.extra for turn in turns], options.offered_tools, options.chat_template_kwargs])
+    prompt = compose(prompter, turns, visuals, options, check_text)
+    return with_budgets_met(replace(case, turns=turns, prompt=prompt))
 
 
 def with_raw_prompt(case: Case, content: str | Sequence[int]) -> Case:
@@ -38,7 +48,8 @@ class Remarks:
     passed_over: set[str] = field(default_factory=set)
 
     def say(self, case: Case) -> None:
-        prompter, visuals = case.family.prompter, case.visuals
+        prompter = case.family.prompter
+        visuals = case.visuals
         given = {visual.kind for visual in visuals} - self.passed_over
         if given:
             remarks.say_what_is_shown(prompter, visuals)

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from tpinfer.errors import DoesNotFit
 from tpinfer.families.prompt import Visual
 from tpinfer.families.visuals import describe_one
 from tpinfer.media import Picture
 from tpinfer.options import PartOptions
-from tpinfer.planner.advice import require_fit, shortfalls
+from tpinfer.planner.advice import refusal_of, require_fit, shortfalls
 from tpinfer.planner.case import Case, largest
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.memory import Plan
@@ -63,23 +62,24 @@ def largest_request(empty: Case) -> LargestRequest:
     """If no aim is met, this is the smallest of them, whose plan says that it does not fit."""
     empty = replace(empty, request=replace(empty.request, max_tokens=1))
     limit, _ = context_limit(empty.family, empty.options)
-    takes_media = _takes_media(empty)
-
-    def sized(context: int, side: int) -> Case:
-        options = replace(empty.options, max_model_len=context)
-        return replace(empty, options=options, assumed_visuals=(_picture(empty, side),) if takes_media else ())
-
     for aim in AIMS:
         shortest = empty.options.max_model_len or min(limit, aim.context)
-        if context := largest(shortest, limit, partial(sized, side=aim.side), accepts=aim.accepts):
+        context = largest(shortest, limit, partial(sized, empty, side=aim.side), accepts=aim.accepts)
+        if context:
             break
     context = context or shortest
 
     def is_admitted(plan: Plan) -> bool:
         return aim.accepts(plan) and all(visual.num_tokens < context for visual in plan.job.visuals)
 
-    side = largest(SMALL_SIDE, LARGE_SIDE, partial(sized, context), accepts=is_admitted) or SMALL_SIDE
-    return LargestRequest(sized(context, side), context, side if takes_media else 0)
+    side = largest(SMALL_SIDE, LARGE_SIDE, partial(sized, empty, context), accepts=is_admitted) or SMALL_SIDE
+    return LargestRequest(sized(empty, context, side), context, side if _takes_media(empty) else 0)
+
+
+def sized(empty: Case, context: int, side: int) -> Case:
+    """Return a request that fills that context. Unless `side` is 0, it has a square picture if the model takes any."""
+    pictures = (_picture(empty, side),) if side and _takes_media(empty) else ()
+    return replace(empty, options=replace(empty.options, max_model_len=context), assumed_visuals=pictures)
 
 
 def require_server_fit(empty: Case) -> LargestRequest:
@@ -93,12 +93,13 @@ def admit(case: Case) -> Plan:
     plan = case.plan()
     if not plan.fits and not (case.options.skip_memory_check and plan.job.answer_tokens):
         remedy = ["Send smaller pictures, or lower --max-pixels."] if case.visuals else []
-        raise DoesNotFit(" ".join([*shortfalls(case, plan), *remedy]))
+        raise refusal_of(case, plan, [*shortfalls(case, plan), *remedy])
     return plan
 
 
 def _takes_media(case: Case) -> bool:
-    prompter, limits = case.family.prompter, case.options.limit_mm_per_prompt or {}
+    prompter = case.family.prompter
+    limits = case.options.limit_mm_per_prompt or {}
     if not prompter.placeholder_ids or not prompter.has_tokenizer or prompter.media_refusal():
         return False
     return limits.get("image") != 0 or (limits.get("video") != 0 and prompter.takes_video)
@@ -110,4 +111,7 @@ def _picture(case: Case, side: int) -> Visual:
 
 class _Imagined(Picture):
     def __init__(self, side: int) -> None:
-        self.name, self.width, self.height, self.sources = "a picture", side, side, []
+        self.name = "a picture"
+        self.width = side
+        self.height = side
+        self.sources = []

@@ -55,7 +55,8 @@ class Target:
 
     def with_layout(self, layout: Layout) -> "Target":
         """If it has another number of ranks, each is like the smallest of these."""
-        target, ranks = replace(self, given_layout=layout, stages=()), layout.size
+        target = replace(self, given_layout=layout, stages=())
+        ranks = layout.size
         if ranks == self.ranks:
             return target
         limits = (self.pooled // ranks if self.pooled else min(self.limits),) * ranks

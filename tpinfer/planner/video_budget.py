@@ -35,9 +35,11 @@ def with_budgets_met(case: Case) -> Case:
                 f"{video.media.name}: --video-tokens is {budget:,}, and its {frames} cannot take fewer than "
                 f"{video.num_tokens:,}. Raise it, or lower --fps, --max-frames or --min-pixels."
             )
-    if not (unlimited := [video for video in case.videos if video.options.video_tokens == "max"]):
+    unlimited = [video for video in case.videos if video.options.video_tokens == "max"]
+    if not unlimited:
         return case
-    if fitted := fullest(case, unlimited):
+    fitted = fullest(case, unlimited)
+    if fitted:
         return fitted
     log.note_once("There is no room for the whole answer, so --video-tokens max gives as little as it can.")
     return case.with_media_option(unlimited, video_tokens=1)
@@ -56,7 +58,8 @@ def could_show_more(case: Case) -> bool:
 
 
 def _is_shrunk_by_default(case: Case, video: Visual) -> bool:
-    prompter, options = case.family.prompter, video.options
+    prompter = case.family.prompter
+    options = video.options
     if options.video_tokens or options.total_pixels:
         return False
     if prompter.resizes_frames:

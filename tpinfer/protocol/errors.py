@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tpinfer.errors import DoesNotFit, InputError, TpinferError
+from tpinfer.errors import ContextTooLong, DoesNotFit, InputError, OutOfMemory, TpinferError
 
 TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
@@ -15,7 +15,9 @@ FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 class ApiError(TpinferError):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else TYPES.get(self.status, "invalid_request_error")
@@ -27,18 +29,22 @@ def spelt(text: str, fields: Mapping[str, str]) -> str:
     return FLAG.sub(lambda match: fields.get(match[1].replace("-", "_"), match[0]), text)
 
 
-def from_refusal(error: InputError | DoesNotFit, fields: Mapping[str, str], subject: str) -> ApiError:
-    """It concerns the option that it begins with, or else `subject`, the field that holds the prompt."""
-    message, opening = spelt(str(error), fields), FLAG.match(str(error))
-    if isinstance(error, DoesNotFit):
-        return ApiError(400, message, subject, "context_length_exceeded" if "tokens" in message else None)
-    return ApiError(400, message, fields.get(opening[1].replace("-", "_"), subject) if opening else subject)
+def is_clients_fault(error: BaseException) -> bool:
+    """Whether the same request would be refused again. A client retries any other error."""
+    return isinstance(error, InputError | DoesNotFit) and not isinstance(error, OutOfMemory)
+
+
+def from_refusal(error: TpinferError, fields: Mapping[str, str], subject: str) -> ApiError:
+    """Blame the field that sets the error's option, or else `subject`, the field that holds the prompt."""
+    option = error.option if isinstance(error, InputError) else None
+    code = "context_length_exceeded" if isinstance(error, ContextTooLong) else None
+    return ApiError(400, spelt(str(error), fields), fields.get(option or "", subject), code)
 
 
 def from_validation(error: ValidationError) -> ApiError:
     # Of a union's attempts, the one that got furthest says most.
     problems = error.errors(include_url=False, include_input=False)
-    problem = max(problems, key=lambda own: (len(own["loc"]), not own["type"].endswith("_type")))
+    problem = max(problems, key=lambda found: (len(found["loc"]), not found["type"].endswith("_type")))
     # A location also names the members of unions, as "str" or "list[int]".
     keys = [str(key) for key in problem["loc"] if not re.fullmatch(r"str|int|[A-Z]\w+|.*[\[-].*", str(key))]
     param = ".".join(keys)[:200]

@@ -7,12 +7,17 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from tpinfer.errors import InputError
+from tpinfer.families.limits import refuse_too_much_text
 from tpinfer.families.messages import name_unused
 from tpinfer.options import MediaOptions, PartOptions, Sampling
 from tpinfer.protocol.errors import ApiError
 from tpinfer.text import parse_json
 
-MOST_MESSAGES, MOST_PROMPTS, MOST_TOOLS = 10_000, 128, 512
+MOST_MESSAGES, MOST_PARTS, MOST_PROMPTS, MOST_TOOLS = 10_000, 20_000, 128, 512
+#: Each sample applies its biases inside a step.
+MOST_BIASES = 32_768
+#: Entries of `chat_template_kwargs`.
+MOST_VARIABLES = 256
 #: Stops are looked for inside a step, so they are kept few and short.
 MOST_STOPS, LONGEST_STOP = 32, 1000
 #: Fields that would change the answer in a way that tpinfer lacks, and the value of each that asks for nothing.
@@ -90,7 +95,7 @@ class Body(Shape):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, float] | None = Field(None, max_length=MOST_BIASES)
     seed: int | None = None
     n: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
@@ -123,7 +128,8 @@ class Body(Shape):
 
     def _form(self) -> dict[str, Any]:
         older = StructuredOutputs(json=self.guided_json, regex=self.guided_regex, choice=self.guided_choice)
-        forms = [form for own in (self.response_format, self.structured_outputs, older) if own and (form := own.form())]
+        shapes = (self.response_format, self.structured_outputs, older)
+        forms = list(filter(None, (shape.form() for shape in shapes if shape)))
         if len(forms) > 1:
             raise ApiError(400, "Give one of response_format and structured_outputs.", "structured_outputs")
         return forms[0] if forms else {}
@@ -145,6 +151,7 @@ class CompletionRequest(Body):
         if len(self.prompts) * (self.n or 1) > MOST_PROMPTS:
             count = len(self.prompts) * (self.n or 1)
             raise ApiError(400, f"The prompts times n are {count:,} answers, and the limit is {MOST_PROMPTS}.", "n")
+        refuse_too_much_text(self.prompts)
         if self.echo and self.logprobs is not None:
             raise ApiError(400, "echo with logprobs is not supported, as a prompt is given none.", "echo")
         return super().values() | {"top_logprobs": self.logprobs}
@@ -196,11 +203,16 @@ class ChatCompletionRequest(Body):
     include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: JsonObject | None = None
+    chat_template_kwargs: JsonObject | None = Field(None, max_length=MOST_VARIABLES)
     mm_processor_kwargs: JsonObject | None = None
 
     def conversation(self) -> list[dict[str, Any]]:
-        return [message.model_dump(exclude_unset=True) for message in self.messages]
+        messages = [message.model_dump(exclude_unset=True) for message in self.messages]
+        lists = [value for message in messages for value in message.values() if isinstance(value, list)]
+        num_parts = sum(map(len, lists))
+        if num_parts > MOST_PARTS:
+            raise ApiError(400, f"The messages have {num_parts:,} parts, and the limit is {MOST_PARTS:,}.", "messages")
+        return messages
 
     def values(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
@@ -220,22 +232,24 @@ class ChatCompletionRequest(Body):
         }
 
     def option_fields(self) -> dict[str, str]:
-        own = ("tools", "tool_choice", "continue_final_message", "chat_template_kwargs", "mm_processor_kwargs")
+        same_name = ("tools", "tool_choice", "continue_final_message", "chat_template_kwargs", "mm_processor_kwargs")
         media = {name: f"mm_processor_kwargs.{name}" for name in MediaOptions.names()}
         return {
             **super().option_fields(),
             **{name: name for name in PartOptions.names()},
             **media,
-            **{name: name for name in own},
+            **{name: name for name in same_name},
             "max_tokens": "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens",
             "thinking": "reasoning_effort",
             "thinking_budget": "thinking_token_budget",
         }
 
     def _tool_values(self) -> dict[str, Any]:
-        tools, choice = self.tools, self.tool_choice
+        tools = self.tools
+        choice = self.tool_choice
         if isinstance(choice, ToolSubset):
-            tools, choice = _named(tools or [], choice.allowed_tools.tools), choice.allowed_tools.mode
+            tools = _named(tools or [], choice.allowed_tools.tools)
+            choice = choice.allowed_tools.mode
         return {
             "tools": tools and [_as_sent(tool) for tool in tools],
             "tool_choice": choice.function.name if isinstance(choice, Tool) else choice,
@@ -250,7 +264,8 @@ def asks_for_something(name: str, value: Any) -> bool:
 
 def _named(tools: list[Tool], chosen: list[Tool]) -> list[Tool]:
     names = {tool.function.name for tool in chosen}
-    if unknown := names - {tool.function.name for tool in tools}:
+    unknown = names - {tool.function.name for tool in tools}
+    if unknown:
         raise ApiError(400, f"tool_choice names {min(unknown)!r:.60}, which is not among the tools.", "tool_choice")
     return [tool for tool in tools if tool.function.name in names]
 
@@ -263,7 +278,7 @@ def _parse_schema(text: str) -> JsonObject:
     try:
         schema = parse_json(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"--json-schema is not valid JSON ({error.msg}).") from None
+        raise InputError(f"--json-schema is not valid JSON ({error.msg}).", option="json_schema") from None
     if not isinstance(schema, dict):
-        raise InputError("--json-schema takes a JSON Schema, which is an object.")
+        raise InputError("--json-schema takes a JSON Schema, which is an object.", option="json_schema")
     return schema

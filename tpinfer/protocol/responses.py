@@ -21,7 +21,8 @@ class Reply:
     chunk_object: ClassVar[str]
 
     def __init__(self, model: str, n: int, token_bytes: Callable[[int], bytes]) -> None:
-        self.n, self.token_bytes = n, token_bytes
+        self.n = n
+        self.token_bytes = token_bytes
         self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     def whole(self, results: Sequence[Result]) -> Json:
@@ -39,8 +40,10 @@ class Reply:
 
     def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
         """Every choice of a prompt is finished together, when its last one ends."""
-        first, choices = prompt_number * self.n, {}
-        if content := self._added(first + delta.sample, delta):
+        first = prompt_number * self.n
+        choices = {}
+        content = self._added(first + delta.sample, delta)
+        if content:
             choices[first + delta.sample] = content
         for index, answer in enumerate(delta.result.answers if delta.result else (), first):
             choices[index] = self._finished(choices.get(index) or self._content(index, Delta()), answer)

@@ -47,7 +47,8 @@ def create_app(service: Service) -> ASGIApp:
 
     @app.get("/health", response_class=Response)
     async def health() -> Response:
-        if trouble := service.trouble():
+        trouble = service.trouble()
+        if trouble:
             raise ApiError(503, trouble)
         return Response()
 

@@ -14,10 +14,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tpinfer import log
+from tpinfer.engine.outputs.detokenizer import Transcripts
 from tpinfer.engine.outputs.results import Delta, Result
-from tpinfer.errors import DoesNotFit, InputError, explained
+from tpinfer.errors import OutOfMemory, OutOfResources, explained, shortage_behind
 from tpinfer.media.fence import Fence
-from tpinfer.protocol.errors import ApiError
+from tpinfer.protocol.errors import ApiError, is_clients_fault
 from tpinfer.protocol.requests import Body, StreamOptions
 from tpinfer.protocol.responses import Json, token_counts, usage
 from tpinfer.server import limits
@@ -48,12 +49,16 @@ class Exchange(Response):
 
     def __init__(self, service: Service, shape: type[Body]) -> None:
         super().__init__()
-        self.service, self.shape, self.arrived_at = service, shape, time.monotonic()
+        self.service = service
+        self.shape = shape
+        self.arrived_at = time.monotonic()
         self.has_begun = False
         self.results: dict[int, Result] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.scope, self.receive, self.send = scope, receive, send
+        self.scope = scope
+        self.receive = receive
+        self.send = send
         status = 200
         try:
             await _unless(self._run(), self._server_ended())
@@ -95,19 +100,20 @@ class Exchange(Response):
                 return
 
     async def _prepare(self, body: bytearray) -> Prepared:
-        service, options = self.service, self.service.options
-        too_slow = ApiError(400, f"The media was not fetched and read in {limits.FETCH_SECONDS:g} s.", "messages")
+        service = self.service
+        options = service.options
+        too_slow = ApiError(400, f"The request and its media were not read in {limits.FETCH_SECONDS:g} s.", "messages")
         with closing(Fence(options.allowed_local_media_path, options.allowed_media_domains)) as fence:
             work = self._on_worker(lambda: service.preparer.prepare(self.shape, body, fence))
             return await _within(limits.FETCH_SECONDS, work, too_slow)
 
     async def _deltas(self, prepared: Prepared, mailbox: Mailbox) -> AsyncIterator[tuple[int, Delta]]:
-        """Each with the number of its prompt."""
-        detokenizer = self.service.detokenizer
-        transcripts = list(map(detokenizer.transcripts, prepared.requests))
+        """Yield each delta with the number of its prompt."""
+        detokenizer = self.service.client.detokenizer
+        transcripts: list[Transcripts] = [{} for _ in prepared.requests]
         while len(self.results) < len(prepared.requests):
             output = await mailbox.outputs.get()
-            if isinstance(output.error, InputError | DoesNotFit):
+            if output.error and is_clients_fault(output.error):
                 raise prepared.wording.error(output.error)
             number = output.request_id.number
             with log.collecting() as notes:
@@ -128,7 +134,8 @@ class Exchange(Response):
 
     async def _stream(self, prepared: Prepared, options: StreamOptions, mailbox: Mailbox) -> None:
         """The headers wait for the first token, so that media which proves damaged still gets a 400."""
-        num_prompt_tokens, num_generated = sum(len(request.prompt) for request in prepared.requests), 0
+        num_prompt_tokens = sum(len(request.prompt) for request in prepared.requests)
+        num_generated = 0
         async for number, delta in self._deltas(prepared, mailbox):
             num_generated += delta.token_id is not None
             if not self.has_begun:
@@ -195,7 +202,8 @@ class Exchange(Response):
 
 async def _unless(work: Coroutine[Any, Any, T], interruption: Coroutine[Any, Any, ApiError]) -> T:
     """The result of `work`. If `interruption` ends first, the work is cancelled and that error is raised."""
-    working, watching = asyncio.create_task(work), asyncio.create_task(interruption)
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(interruption)
     try:
         await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
@@ -218,6 +226,8 @@ def _internal(failure: Exception) -> ApiError:
     if log.verbose:
         traceback.print_exception(failure)
     log.note(f"error: A request failed: {URL.sub('(a URL)', str(explained(failure)))}")
+    if isinstance(failure, OutOfMemory | OutOfResources) or shortage_behind(failure):
+        return ApiError(503, "The server is short of memory, files or disk. Try again.", code="overloaded")
     return ApiError(500, "The server failed to answer. Its log has the cause.")
 
 

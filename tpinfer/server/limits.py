@@ -8,10 +8,6 @@ BODIES_AT_ONCE = 4
 MEDIA_COUNTS = {"image": 256, "video": 16}
 #: Log-probabilities in one response, which holds them all in memory.
 LOGPROBS = 2_000_000
-#: For a body to arrive and its media to be fetched, and for a client to take any more of its answer.
+#: For a body to arrive and its request to be prepared, and for a client to take any more of its answer.
 BODY_SECONDS, FETCH_SECONDS, READER_SECONDS = 300.0, 300.0, 300.0
-#: Requests that may decode headers and tokenise at once. Fetching is not counted, so a slow URL holds up nobody.
-PREPARED_AT_ONCE = 4
 RETRY_AFTER_SECONDS = 1
-#: A response lists no more notes than this.
-NOTES = 20

@@ -19,7 +19,8 @@ class Metrics:
         self, model: str, loads: Callable[[], list[Load]], kv_capacity: int, num_open: Callable[[], int]
     ) -> None:
         """`loads` and `kv_capacity` are each replica's. `num_open` counts the requests that have been let in."""
-        self.loads, self.registry = loads, CollectorRegistry()
+        self.loads = loads
+        self.registry = CollectorRegistry()
         self.labels = {"model_name": model, "engine": "0"}
 
         def metric(kind: Any, name: str, meaning: str, **settings: Any) -> Any:

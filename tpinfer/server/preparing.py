@@ -1,21 +1,21 @@
 """From a request's body to the core's requests. This runs on worker threads."""
 
 import re
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from tpinfer import log
-from tpinfer.engine.inputs.requests import Request, RequestBuilder
-from tpinfer.errors import DoesNotFit, InputError, reading
+from tpinfer import cancellation, log
+from tpinfer.engine.inputs.builder import RequestBuilder
+from tpinfer.engine.request import Request
+from tpinfer.errors import TpinferError, reading
 from tpinfer.families.messages import MediaPart, Turn, media_parts, parse_messages
-from tpinfer.families.visuals import Library, check_media
-from tpinfer.media import fetch_media
+from tpinfer.families.visuals import check_media
+from tpinfer.lanes import Lanes
+from tpinfer.media import Media, fetch_media, open_media
 from tpinfer.media.fence import Fence
 from tpinfer.options import RequestOptions
 from tpinfer.planner.prompting import HINT, Remarks
@@ -43,7 +43,7 @@ class Wording:
     def note(self, text: str) -> str:
         return self._without_paths(errors.spelt(text, self.fields))
 
-    def error(self, error: InputError | DoesNotFit) -> ApiError:
+    def error(self, error: TpinferError) -> ApiError:
         refusal = errors.from_refusal(error, self.fields, self.subject)
         return ApiError(400, self._without_paths(str(refusal)), refusal.param, refusal.code)
 
@@ -64,59 +64,59 @@ class Prepared:
 
 
 class Preparer:
+    """Requests are prepared side by side. Only the opening of pictures and videos, which takes memory, takes turns."""
+
     def __init__(self, builder: RequestBuilder, defaults: RequestOptions, names: tuple[str, ...]) -> None:
-        self.builder, self.setup, self.defaults, self.names = builder, builder.setup, defaults, names
-        self.prompter, self.context = self.setup.family.prompter, int(self.setup.options.max_model_len or 0)
-        self.turns_at_work = threading.Semaphore(limits.PREPARED_AT_ONCE)
+        self.builder = builder
+        self.defaults = defaults
+        self.names = names
+        self.setup = builder.setup
+        self.prompter = builder.prompter
+        self.context = int(self.setup.options.max_model_len or 0)
+        self.media_lanes = Lanes()
 
     def prepare(self, shape: type[Body], content: bytearray, fence: Fence) -> Prepared:
-        with self._turn(fence):
-            body = _parse(shape, content)
+        """The work ends soon after the fence is closed."""
+        body = _parse(shape, content)
         self.check_model(body.model)
         wording = Wording(self.prompter.name, self.names[0], body.option_fields(), body.subject)
         try:
-            with log.collecting() as notes, reading("The request"):
+            with cancellation.cancelled_by(lambda: fence.is_closed), log.collecting() as notes, reading("The request"):
                 options = self.defaults.updated(body.values())
                 if isinstance(body, ChatCompletionRequest):
                     requests, reply = self._chat(body, options, fence)
                 else:
                     assert isinstance(body, CompletionRequest)
-                    requests, reply = self._completion(body, options, fence)
+                    requests, reply = self._completion(body, options)
                 self._check_logprobs(requests, wording.fields["top_logprobs"])
-        except (InputError, DoesNotFit) as error:
-            raise wording.error(error) from None
+        except TpinferError as error:
+            if errors.is_clients_fault(error):
+                raise wording.error(error) from None
+            raise
         stream = (body.stream_options or StreamOptions()) if body.stream else None
-        return Prepared(requests, reply, stream, wording, list(map(wording.note, list(notes)[: limits.NOTES])))
+        return Prepared(requests, reply, stream, wording, list(map(wording.note, notes)))
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
             message = f"The model {name!r:.100} is not served here. This server has {', '.join(self.names)}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    @contextmanager
-    def _turn(self, fence: Fence) -> Iterator[None]:
-        with self.turns_at_work:
-            if fence.is_closed:
-                raise ApiError(400, "The request ended while it waited.")
-            yield
-
     def _chat(self, body: ChatCompletionRequest, options: RequestOptions, fence: Fence) -> tuple[list[Request], Reply]:
         turns = parse_messages(body.conversation(), options)
         check_media(self.prompter, media_parts(turns), self.setup.options.limit_mm_per_prompt)
         turns = [self._fetched(turn, fence) for turn in turns]
-        with self._turn(fence):
-            request = self.builder.build(turns, options, Library(), Remarks(passed_over={HINT}))
+        request = self.builder.build(turns, options, self._open, Remarks(passed_over={HINT}))
         reply = ChatReply(self.names[0], options.n or 1, self._token_bytes, body.include_reasoning is not False)
         return [self._with_room(request, body)], reply
 
-    def _completion(
-        self, body: CompletionRequest, options: RequestOptions, fence: Fence
-    ) -> tuple[list[Request], Reply]:
+    def _completion(self, body: CompletionRequest, options: RequestOptions) -> tuple[list[Request], Reply]:
         options = replace(options, max_tokens=options.max_tokens or COMPLETION_TOKENS, tools=None, tool_choice=None)
-        with self._turn(fence):
-            requests = [self._with_room(self.builder.build_raw(own, options), body, options) for own in body.prompts]
+        requests = []
+        for prompt in body.prompts:
+            cancellation.check()
+            requests.append(self._with_room(self.builder.build_raw(prompt, options), body, options))
         decode = self.prompter.tokenizer.decode
-        echoes = [own if isinstance(own, str) else decode(own) for own in body.prompts] if body.echo else []
+        echoes = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in body.prompts] if body.echo else []
         return requests, TextReply(self.names[0], options.n or 1, self._token_bytes, echoes)
 
     def _fetched(self, turn: Turn, fence: Fence) -> Turn:
@@ -125,11 +125,15 @@ class Preparer:
         def fetched(part: MediaPart) -> MediaPart:
             return replace(part, location=fetch_media(part.location, self.setup.model_options.timeout, fence))
 
-        return replace(turn, parts=tuple(fetched(own) if isinstance(own, MediaPart) else own for own in turn.parts))
+        return replace(turn, parts=tuple(fetched(part) if isinstance(part, MediaPart) else part for part in turn.parts))
+
+    def _open(self, part: MediaPart) -> Media:
+        return self.media_lanes.run(lambda: open_media(part.location, part.options.sample_fps))
 
     def _with_room(self, request: Request, body: Body, options: RequestOptions | None = None) -> Request:
         """With no limit from anyone, an answer may fill the context. A client's own limit is refused and not cut."""
-        room, field = self.context - len(request.prompt), body.option_fields()["max_tokens"]
+        room = self.context - len(request.prompt)
+        field = body.option_fields()["max_tokens"]
         asked = getattr(body, field)
         if asked and asked > room:
             raise ApiError(
@@ -141,7 +145,8 @@ class Preparer:
             )
         if asked or (options or self.defaults).max_tokens:
             return request
-        if (width := _logprobs_per_step(request)) and room * width > limits.LOGPROBS:
+        width = _logprobs_per_step(request)
+        if room * width > limits.LOGPROBS:
             room = limits.LOGPROBS // width
             log.note(f"With this many log-probabilities, an answer may have {room:,} tokens.")
         return replace(request, sampling=replace(request.sampling, max_tokens=room))
@@ -168,7 +173,8 @@ def _last_part(path: re.Match[str]) -> str:
 
 
 def _parse(shape: type[Body], content: bytearray) -> Body:
-    if (marks := sum(map(content.count, b",[{"))) > limits.JSON_MARKS:
+    marks = sum(map(content.count, b",[{"))
+    if marks > limits.JSON_MARKS:
         raise ApiError(413, f"The body has {marks:,} commas and brackets, and the limit is {limits.JSON_MARKS:,}.")
     try:
         value = from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
@@ -191,6 +197,6 @@ def _validated(shape: type[Body], value: Any) -> Body:
 def _is_nested_deeper(value: Any, depth: int) -> bool:
     level = [value]
     for _ in range(depth):
-        holders = [own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list)]
+        holders = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
         level = [item for holder in holders for item in holder]
-    return any(isinstance(own, dict | list) for own in level)
+    return any(isinstance(item, dict | list) for item in level)

@@ -1,16 +1,17 @@
-"""What all requests share: the way to the core and back, and the limits on how much is let in at once."""
+"""What all requests share: the way to the engine and back, and the limits on how much is let in at once."""
 
 import asyncio
-import itertools
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from tpinfer.engine.client import Client
-from tpinfer.engine.generation import StepOutput
-from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.outputs.step_output import StepOutput
+from tpinfer.engine.request import Request
 from tpinfer.engine.scheduling.sequence import RequestId
 from tpinfer.log import MIB
 from tpinfer.options import ServerOptions
@@ -25,8 +26,6 @@ class Mailbox:
     """The outputs for one HTTP request. The engine never waits for them to be read."""
 
     arrived_at: float
-    #: The numbers of its prompts that the core still has.
-    unfinished: set[int]
     outputs: asyncio.Queue[StepOutput] = field(default_factory=asyncio.Queue)
     last_token_at: dict[RequestId, float] = field(default_factory=dict)
 
@@ -34,15 +33,27 @@ class Mailbox:
 class Service:
     """It belongs to the event loop's thread."""
 
-    def __init__(self, client: Client, preparer: Preparer, options: ServerOptions, kv_capacity: int) -> None:
-        self.engine, self.world, self.detokenizer = client.first_stage, client.world, client.detokenizer
-        self.preparer, self.options, self.started_at = preparer, options, int(time.time())
-        self.metrics = Metrics(preparer.names[0], self.engine.loads, kv_capacity, lambda: self.num_open)
+    def __init__(
+        self,
+        client: Client,
+        preparer: Preparer,
+        options: ServerOptions,
+        kv_capacity: int,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self.client = client
+        self.preparer = preparer
+        self.options = options
+        self.loop = loop
+        self.started_at = int(time.time())
+        self.metrics = Metrics(preparer.names[0], client.loads, kv_capacity, lambda: self.num_open)
         #: A thread for each open request, since any of them may be waiting for a URL.
         self.workers = ThreadPoolExecutor(2 * options.max_num_queued_reqs)
-        self.mailboxes: dict[int, Mailbox] = {}
-        self.call_numbers = itertools.count()
-        self.num_open = self.num_body_bytes = 0
+        #: Outputs that the engine's threads have left for the event loop.
+        self.arrived: deque[tuple[Mailbox, StepOutput]] = deque()
+        self.is_wakeup_due = False
+        self.num_open = 0
+        self.num_body_bytes = 0
         self.is_draining = False
         #: Set when open requests can wait no longer. They then get `last_error`.
         self.has_ended = asyncio.Event()
@@ -52,7 +63,8 @@ class Service:
         """Why the server is not healthy."""
         if self.is_draining or self.has_ended.is_set():
             return str(self.last_error)
-        silent = self.world.watchdog.doubtful_ranks() if self.world.watchdog else []
+        watchdog = self.client.world.watchdog
+        silent = watchdog.doubtful_ranks() if watchdog else []
         return f"There is no sign of life from rank {', '.join(map(str, silent))}." if silent else None
 
     def end(self, error: ApiError) -> None:
@@ -62,7 +74,8 @@ class Service:
     def require_vacancy(self) -> None:
         if self.is_draining or self.has_ended.is_set():
             raise ApiError(503, "The server is shutting down.")
-        if self.num_open >= (most := self.options.max_num_queued_reqs):
+        most = self.options.max_num_queued_reqs
+        if self.num_open >= most:
             raise ApiError(429, f"The queue is full, with {most:,} requests running or waiting.", code="queue_full")
 
     @contextmanager
@@ -92,31 +105,32 @@ class Service:
 
     def check_body_size(self, size: int) -> None:
         if size > self.options.max_body_mib * MIB:
-            raise ApiError(413, f"The body is larger than the limit of {self.options.max_body_mib:,} MiB.")
+            remedy = "Send large media by URL, or start the server with a larger --max-body-mib."
+            raise ApiError(413, f"The body is larger than the limit of {self.options.max_body_mib:,} MiB. {remedy}")
 
     @contextmanager
     def answering(self, requests: list[Request], arrived_at: float) -> Iterator[Mailbox]:
-        """Whatever is unfinished when the block ends gives its pages back at the next step."""
-        call = next(self.call_numbers)
-        mailbox = self.mailboxes[call] = Mailbox(arrived_at, set(range(len(requests))))
-        for number, request in enumerate(requests):
-            self.engine.add(RequestId(call, number), request)
-        try:
+        """Submit the requests. Whatever is unfinished when the block ends gives its pages back at the next step."""
+        mailbox = Mailbox(arrived_at)
+        with closing(self.client.open_call(wants_tokens=True, on_output=partial(self._take, mailbox))) as call:
+            for number, request in enumerate(requests):
+                call.submit(number, request)
             yield mailbox
-        finally:
-            del self.mailboxes[call]
-            for number in mailbox.unfinished:
-                self.engine.abort(RequestId(call, number))
 
-    def deliver(self, outputs: list[StepOutput]) -> None:
+    def _take(self, mailbox: Mailbox, output: StepOutput) -> None:
+        """Take an output on one of the engine's threads. The event loop is woken once for a whole step's."""
+        self.arrived.append((mailbox, output))
+        if not self.is_wakeup_due:
+            self.is_wakeup_due = True
+            self.loop.call_soon_threadsafe(self._hand_out)
+
+    def _hand_out(self) -> None:
+        self.is_wakeup_due = False
         now = time.monotonic()
-        for output in outputs:
-            if (mailbox := self.mailboxes.get(output.request_id.call)) is None:
-                continue
+        while self.arrived:
+            mailbox, output = self.arrived.popleft()
             if output.token:
                 self._time_token(mailbox, output.request_id, now)
-            if output.is_last:
-                mailbox.unfinished.discard(output.request_id.number)
             mailbox.outputs.put_nowait(output)
 
     def _time_token(self, mailbox: Mailbox, sample_id: RequestId, now: float) -> None:

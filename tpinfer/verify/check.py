@@ -1,6 +1,5 @@
 """Checks a checkpoint's first layers against stock, and finds the flag that avoids a difference."""
 
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from tpinfer import log
 from tpinfer.engine.client import Client
-from tpinfer.engine.inputs.requests import Request
+from tpinfer.engine.request import Request
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import DoesNotFit
 from tpinfer.families.base import Family
@@ -31,20 +30,23 @@ def _worst(by_replica: list[list[Stage]]) -> list[Stage]:
 
 class Checker:
     def __init__(self, whole: Setup, layers: int, request: Request) -> None:
-        self.whole, self.layers, self.request = whole, layers, request
+        self.whole = whole
+        self.layers = layers
+        self.request = request
         self.reference: Any = None
         #: Tokens a second through the first layers alone, from the first run.
         self.speeds: dict[str, float] = {}
 
     def run(self, setup: Setup, timed: bool = False) -> list[Stage]:
-        with closing(Client(setup)) as client:
+        with Client(setup) as client:
             traces = [trace_fast(client, replace(self.request, replica=own)) for own in range(setup.layout.dp)]
             if timed and setup.world.broadcast_object(bool(traces[0].logits.isfinite().all())):
                 self._time(client)
         return setup.world.on_first(lambda: _worst([self._against_stock(setup, trace) for trace in traces]))
 
     def _against_stock(self, setup: Setup, trace: Trace) -> list[Stage]:
-        family, dtype = setup.family, setup.blueprint.dtype
+        family = setup.family
+        dtype = setup.blueprint.dtype
         has_fp8_cache = setup.options.kv_cache_dtype == "fp8"
         self.reference = self.reference or load_reference(setup.blueprint, torch.float32)
         exact = run_stock(family, self.reference, self.request.prompt, trace)
@@ -59,7 +61,8 @@ class Checker:
         endless = replace(self.request, sampling=replace(self.request.sampling, ignore_eos=True, temperature=0))
         *_, last = client.stream(endless)
         assert last.result
-        seconds, count = last.result.seconds, len(last.result.token_ids)
+        seconds = last.result.seconds
+        count = len(last.result.token_ids)
         self.speeds["prefill_tokens_per_second"] = last.result.prompt_tokens / seconds["first_token"]
         if count > 1:
             self.speeds["decode_tokens_per_second"] = (count - 1) / seconds["decode"]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tpinfer.engine.running.stock_runner import given_media
 from tpinfer.families.base import Family
@@ -46,8 +47,10 @@ class StockRun:
 
 
 @torch.inference_mode()
-def run_stock(family: Family, model: Any, prompt: Prompt, trace: Trace) -> StockRun:
-    run, encoder, dtype = StockRun(), family.encoder, model.get_input_embeddings().weight.dtype
+def run_stock(family: Family, model: PreTrainedModel, prompt: Prompt, trace: Trace) -> StockRun:
+    run = StockRun()
+    encoder = family.encoder
+    dtype = model.get_input_embeddings().weight.dtype
 
     def substitute(name: str, _: Any, __: Any, output: Tensor) -> Tensor:
         run.outputs[name] = output.flatten(0, -2).clone()
@@ -58,7 +61,8 @@ def run_stock(family: Family, model: Any, prompt: Prompt, trace: Trace) -> Stock
         chosen, routing_weights = map(torch.cat, zip(*trace.routing[name]))
         return inputs[0], chosen, routing_weights.to(inputs[2].dtype)
 
-    ids, positions = torch.from_numpy(prompt.ids).long()[None], torch.from_numpy(trace.positions)
+    ids = torch.from_numpy(prompt.ids).long()[None]
+    positions = torch.from_numpy(trace.positions)
     inputs = {"input_ids": ids}
     with ExitStack() as hooks:
         if trace.features is not None:
@@ -80,7 +84,7 @@ def run_stock(family: Family, model: Any, prompt: Prompt, trace: Trace) -> Stock
     return run
 
 
-def _stock_features(family: Family, model: Any, prompt: Prompt, dtype: torch.dtype) -> Tensor:
+def _stock_features(family: Family, model: PreTrainedModel, prompt: Prompt, dtype: torch.dtype) -> Tensor:
     pieces = []
     for visual in prompt.placed_visuals:
         for tokens, inputs in zip(visual.pieces, family.encoder.pixels(visual, range(len(visual.pieces)))):
@@ -93,14 +97,16 @@ def compare(
     family: Family, trace: Trace, exact: StockRun, rounded: StockRun | None, has_fp8_cache: bool
 ) -> list[Stage]:
     """`exact` is stock in float32, and `rounded` is stock in the fast path's dtype."""
-    labels, usual = stage_names(family.blueprint), TOLERANCE[family.blueprint.dtype]
+    labels = stage_names(family.blueprint)
+    usual = TOLERANCE[family.blueprint.dtype]
     fast = {name: torch.cat(parts) for name, parts in trace.outputs.items()} | {HEAD: trace.logits}
     if trace.features is not None:
         fast[VISION] = trace.features
     cached = {block.output for block in family.blueprint.blocks if block.kind == "attention" and has_fp8_cache}
     stages = []
     for name, expected in exact.outputs.items():
-        label, tolerance = labels.get(name, name), usual * (VISION_FACTOR if name == VISION else 1)
+        label = labels.get(name, name)
+        tolerance = usual * (VISION_FACTOR if name == VISION else 1)
         if name in cached:
             tolerance = FP8_CACHE_TOLERANCE
         if name in exact.chosen_experts:

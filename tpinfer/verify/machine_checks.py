@@ -56,7 +56,8 @@ def check_node(place: Place, wanted_device: str) -> list[Check]:
     """It needs no other rank, so that it has something to show when they cannot meet."""
     if wanted_device == "cpu":
         return []
-    gpus, driver_check = torch.cuda.device_count(), _check_driver()
+    gpus = torch.cuda.device_count()
+    driver_check = _check_driver()
     checks = [driver_check, _check_devices(place, gpus)]
     if gpus and place.local_size > 1:
         checks.append(_check_shared_memory(place.local_size))
@@ -69,7 +70,8 @@ def _check_driver() -> Check:
     runs = driver.cuda_version()
     if runs is None:
         return Check("driver", "ok", "no NVIDIA driver is in use")
-    if problem := driver.mismatch():
+    problem = driver.mismatch()
+    if problem:
         return Check("driver", "failed", problem)
     if torch.version.cuda is None:
         return Check("driver", "warning", f"there is an NVIDIA driver, but torch {torch.__version__} has no CUDA")
@@ -115,7 +117,8 @@ def describe_device(world: World) -> str:
 
 def check_all_reduce(world: World) -> tuple[float, dict[str, float]]:
     """The largest share of wrong values on any rank, and the microseconds that each size takes."""
-    microseconds, wrong = {}, 0.0
+    microseconds = {}
+    wrong = 0.0
     for label, size, repeats in ALL_REDUCES:
         pattern = torch.arange(size // 4, device=world.device, dtype=torch.int32).remainder_(251).float()
         total = world.communicator.all_reduce(pattern * (world.rank + 1))

@@ -7,9 +7,9 @@ import torch
 
 from tpinfer.kernels.weights import COMPANIONS, Weight
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.partition import Part
-from tpinfer.model.patching import internals
-from tpinfer.model.weights.load import load_share
+from tpinfer.model.coupling import internals
+from tpinfer.model.load import load_shard
+from tpinfer.model.partition import ModelPart
 
 
 def load_reference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
@@ -18,7 +18,7 @@ def load_reference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
         settings = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
         return type(blueprint.skeleton).from_pretrained(blueprint.files.folder, config=config, dtype=dtype, **settings)
     # Stock code needs further packages for these, or drops their scales. So it is given the whole matrices as floats.
-    model = load_share(blueprint, Part(), torch.device("cpu"))
+    model = load_shard(blueprint, ModelPart(), torch.device("cpu"))
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         owner, _, leaf = name.rpartition(".")
         module = model.get_submodule(owner)

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.engine.client import Client
-from tpinfer.engine.inputs.requests import Request
 from tpinfer.engine.ranks.first_stage import FirstStage
 from tpinfer.engine.ranks.reports import Report
 from tpinfer.engine.ranks.roles import take_role
+from tpinfer.engine.request import Request
 from tpinfer.engine.running.runner import Runner
 from tpinfer.engine.scheduling.batches import PrefillBatch
 from tpinfer.engine.scheduling.sequence import RequestId
+from tpinfer.errors import TpinferError
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.layers import KINDS
 
@@ -56,11 +57,13 @@ def stage_names(blueprint: Blueprint) -> dict[str, str]:
 
 def trace_fast(client: Client, request: Request) -> Trace:
     """Every rank calls it. Rank 0 gets the whole trace, of the request's replica."""
-    setup, runner, forced = client.setup, client.role.runner, _forcing_the_end(request)
+    setup = client.setup
+    runner = client.role.runner
+    forced = _forcing_the_end(request)
     decoded = forced.positions.max() + 1 + np.arange(DECODED)
     trace = Trace(np.hstack([forced.positions, np.tile(decoded, (len(forced.positions), 1))]))
     with ExitStack() as hooks:
-        for block in (share.block for share in runner.shares if share.block.output in stage_names(setup.blueprint)):
+        for block in (shard.block for shard in runner.shards if shard.block.output in stage_names(setup.blueprint)):
             record = partial(trace.record, block.output)
             if block.shares_sum_in:
                 record = partial(_record_the_sum, record, runner.group.communicator)
@@ -90,7 +93,7 @@ def _keeping_features(runner: Runner) -> Iterator[list[Tensor]]:
     """Those that prefill is given. They come from no one module, so no hook sees them."""
     kept: list[Tensor] = []
 
-    def prefill(batch: PrefillBatch, features: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
+    def prefill(batch: PrefillBatch, features: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor | TpinferError:
         kept.extend(own.float().cpu() for own in features)
         return type(runner).prefill(runner, batch, features, hidden)
 
@@ -116,7 +119,7 @@ def _forcing_the_end(request: Request) -> Request:
 def _logits(client: Client, request: Request) -> Tensor:
     """From a core of its own, which has no prefix to reuse."""
     runner = client.role.runner
-    with closing(take_role(client.setup, runner, min(CHUNK, runner.cache.spec.max_num_batched_tokens))) as role:
+    with closing(take_role(client.setup, runner, client.pool_plan, min(CHUNK, client.setup.step_tokens))) as role:
         if isinstance(role, FirstStage) and client.world.rank == 0:
             role.add(RequestId(0, 0), request)
         report = Report()
@@ -125,5 +128,6 @@ def _logits(client: Client, request: Request) -> Tensor:
     [last] = report.outputs
     if last.error:
         raise last.error
-    rows = last.completions[0].forced_logits
+    assert last.summary
+    rows = last.summary.completions[0].forced_logits
     return torch.stack(rows) if rows else torch.empty(0)

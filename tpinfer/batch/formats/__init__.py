@@ -74,7 +74,8 @@ def open_table(inputs: Sequence[str], score: Callable[[list[str]], int], is_want
         return Table(name, path.parent, json_records.from_array(path), "row")
     if "".join(head).lstrip().startswith("{"):
         return Table(name, path.parent, json_records.from_lines(path))
-    if header := delimited.find_header(head, score):
+    header = delimited.find_header(head, score)
+    if header:
         return Table(name, path.parent, delimited.records(path, header), is_text=True)
     first = next(filter(None, map(_unquoted, head)), None)
     if first and not _is_location(first, path.parent):
@@ -105,7 +106,8 @@ def _parquet_records(name: str, is_wanted: Callable[[str], bool]) -> Iterator[Re
 
     with reading(name), pyarrow.parquet.ParquetFile(name) as file:
         names = file.schema_arrow.names
-        blank, wanted = dict.fromkeys(names), list(filter(is_wanted, names))
+        blank = dict.fromkeys(names)
+        wanted = list(filter(is_wanted, names))
         rows = (row for batch in file.iter_batches(256, columns=wanted, use_threads=False) for row in batch.to_pylist())
         yield from enumerate((blank | row for row in rows), 1)
 

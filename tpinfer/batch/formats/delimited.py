@@ -34,7 +34,8 @@ def records(path: Path, header: Header) -> Iterator[Record]:
     """An empty cell is None. The header may come again, as it does where files were joined."""
     num_above, delimiter, names = header
     own_names = set(map(plain_name, names))
-    if repeated := [name for name in filter(None, names) if names.count(name) > 1]:
+    repeated = [name for name in filter(None, names) if names.count(name) > 1]
+    if repeated:
         raise RecordError(num_above + 1, f"there are two columns named {repeated[0]}.")
     # An odd run of quotes opens or closes a cell, so that spaces between it and a delimiter are no part of one.
     padded = re.compile(f'(?<!")((?:"")*") +(?=[{delimiter}]|$)')

@@ -16,7 +16,8 @@ TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|[][{}]', re.DOTALL)
 
 def from_lines(path: Path) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path), 1):
-        if line := line.strip():
+        line = line.strip()
+        if line:
             record = _parsed(number, line)
             if record and all(isinstance(column, dict) for column in record.values()):
                 yield from ((number, row) for row in _transposed(record))
@@ -26,9 +27,15 @@ def from_lines(path: Path) -> Iterator[Record]:
 
 def from_array(path: Path) -> Iterator[Record]:
     """Each object is cut out by its brackets, so that the file is never in memory whole."""
-    text, scanned, done, depth, number = "", 0, 0, 0, 0
+    text = ""
+    scanned = 0
+    done = 0
+    depth = 0
+    number = 0
     for piece in read_lines(path, limit=CHUNK):
-        text, scanned, done = text[done:] + piece, scanned - done, 0
+        text = text[done:] + piece
+        scanned = scanned - done
+        done = 0
         for token in TOKEN.finditer(text, scanned):
             mark = text[token.start()]
             if mark == '"' and token.end() == len(text):

@@ -14,7 +14,7 @@ from tpinfer.planner.job import ANSWER_TOKENS
 def settle(
     prompter: Prompter, prompt: Prompt, options: RequestOptions, is_structured: bool, planned: int, room: int
 ) -> Sampling:
-    """`planned` tokens are sure to fit in the answer, and it can grow to `room`."""
+    """Fill in every sampling setting. `planned` tokens are sure to fit in the answer, and it can grow to `room`."""
     sampling = with_checkpoint_defaults(options, prompter.blueprint.skeleton.generation_config)
     _check_token_ids(prompter, sampling)
     if not sampling.temperature:
@@ -28,8 +28,10 @@ def settle(
 
 
 def _check_token_ids(prompter: Prompter, sampling: Sampling) -> None:
-    if (highest := max(sampling.logit_bias or [0])) >= prompter.vocab_size:
-        raise InputError(f"--logit-bias has the token id {highest}, and the model's end at {prompter.vocab_size - 1}.")
+    highest = max(sampling.logit_bias or [0])
+    if highest >= prompter.vocab_size:
+        message = f"--logit-bias has the token id {highest}, and the model's end at {prompter.vocab_size - 1}."
+        raise InputError(message, option="logit_bias")
 
 
 def _remark_on_greedy(prompter: Prompter, prompt: Prompt, options: RequestOptions) -> None:

@@ -36,15 +36,17 @@ WHOLE_XML_CALL = re.compile(
 
 
 def call_grammar(prompter: Prompter, options: RequestOptions) -> str | None:
-    """For an answer that must be calls, or that must be either calls or JSON to a schema.
+    """Return the grammar of an answer that must be calls, or that must be either calls or JSON to a schema.
 
     The calls are in JSON for every model, since that is what a schema can be held to.
     """
-    functions, instead = options.required_functions(), None
+    functions = options.required_functions()
+    instead = None
     if functions and options.grammar():
         log.note_once("--tool-choice asks for a call, so the answer's schema, regex or choice has no effect.")
     elif options.offered_tools and options.json_schema is not None:
-        functions, instead = [tool["function"] for tool in options.offered_tools], options.json_schema
+        functions = [tool["function"] for tool in options.offered_tools]
+        instead = options.json_schema
     if not functions:
         return None
     added = prompter.tokenizer.get_added_vocab()
@@ -57,20 +59,23 @@ def call_grammar(prompter: Prompter, options: RequestOptions) -> str | None:
 
 
 def split_tool_calls(text: str, tools: list[dict[str, Any]], seed: object) -> tuple[str, list[dict[str, Any]]]:
-    """The text without its calls, and the calls. One that is malformed or cut off stays in the text.
+    """Return the text without its calls, and the calls. One that is malformed or cut off stays in the text.
 
     Their ids follow from `seed`, so that every rank gives the same ones.
     """
     calls: list[dict[str, Any]] = []
 
     def take(block: re.Match[str]) -> str:
-        if (function := _function(block[0], tools)) is None:
+        function = _function(block[0], tools)
+        if function is None:
             return block[0]
         digest = hashlib.sha256(repr((seed, len(calls), function)).encode()).hexdigest()
         calls.append({"id": f"call_{digest[:24]}", "type": "function", "function": function})
         return ""
 
-    return BLOCK.sub(take, text), calls
+    # The pattern would search to the end from every opening tag that is never closed.
+    before, closing, after = text.rpartition(CLOSING)
+    return BLOCK.sub(take, before + closing) + after, calls
 
 
 def _function(block: str, tools: list[dict[str, Any]]) -> dict[str, str] | None:
@@ -78,7 +83,8 @@ def _function(block: str, tools: list[dict[str, Any]]) -> dict[str, str] | None:
     template = {"start_anchor": "\0", "fields": {"tool_calls": {**field, "repeats": True}}}
     try:
         [call] = parse_response(block, template, prefix="", tools=tools)["tool_calls"]
-        name, arguments = call["function"]["name"], call["function"].get("arguments", {})
+        name = call["function"]["name"]
+        arguments = call["function"].get("arguments", {})
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None

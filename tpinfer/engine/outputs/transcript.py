@@ -1,114 +1,91 @@
 """Turns one answer's tokens into reasoning, text and tool calls, and finds its stop text."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from tpinfer.engine.inputs.requests import Request
 from tpinfer.engine.outputs import tool_calls
+from tpinfer.engine.outputs.text_stream import CHARACTER_TOKENS, HeldText, TokenDecoder
+from tpinfer.engine.request import Request
 from tpinfer.families.prompter import Prompter
-
-
-class _Decoder:
-    """Decodes a token at a time, and holds back half a character."""
-
-    def __init__(self, tokenizer: Any, context: Sequence[int] = ()) -> None:
-        self.tokenizer = tokenizer
-        self.window = list(context)  # the last tokens decoded, as context, and then those that are not yet
-        self.num_decoded = len(context)
-
-    def add(self, token_ids: list[int], last: bool) -> str:
-        self.window += token_ids
-        before, after = (
-            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (self.window[: self.num_decoded], self.window)
-        )
-        if len(after) <= len(before) or (after.endswith("\ufffd") and not last):
-            return ""
-        self.window = self.window[self.num_decoded :]
-        self.num_decoded = len(self.window)
-        return after[len(before) :]
-
-
-class _Channel:
-    """Text that only grows. What could yet turn out to be trailing white space, or a marker, is held back."""
-
-    def __init__(self, markers: Sequence[str] = (), strips_start: bool = True, strips_end: bool = True) -> None:
-        self.markers, self.strips_start, self.strips_end = markers, strips_start, strips_end
-        self.text = self.held = ""
-
-    def hold(self, text: str) -> None:
-        self.held = text.lstrip() if self.strips_start and not self.text else text
-
-    def release(self, last: bool) -> str:
-        ready = self.held if last else self.held[: self._first_marker()]
-        new = ready.rstrip() if self.strips_end else ready
-        self.text, self.held = self.text + new, self.held[len(new) :]
-        return new
-
-    def _first_marker(self) -> int:
-        """Where one starts, or the start of one that the text's end cuts off."""
-        held = self.held
-        starts = (
-            at for at in range(len(held)) if any(own.startswith(held[at : at + len(own)]) for own in self.markers)
-        )
-        return next(starts, len(held))
 
 
 class Transcript:
     def __init__(self, prompter: Prompter, request: Request, sample: int = 0) -> None:
-        self.prompter, self.request, self.sample = prompter, request, sample
+        self.prompter = prompter
+        self.request = request
+        self.sample = sample
         prompt = request.prompt
-        is_exact = request.grammar is not None or prompt.is_raw
         self.stops = request.sampling.stop or ()
-        markers = (*self.stops, *([tool_calls.OPENING] if request.tools else []))
         self.is_thinking = prompt.thinking and prompter.think_ids is not None
-        goes_on = prompt.is_continued and not self.is_thinking
-        self.reasoning = _Channel()
-        self.answer = _Channel(markers, strips_start=not (is_exact or goes_on), strips_end=not is_exact)
-        self.reasoning_decoder = _Decoder(prompter.tokenizer)
-        self.answer_decoder = _Decoder(prompter.tokenizer, prompt.ids[-4:].tolist() if is_exact or goes_on else ())
-        #: Tokens between reasoning and a structured answer, which are part of neither.
-        self.num_to_skip = 0
         self.is_stopped = False
         self.tool_calls: list[dict[str, Any]] = []
+        #: Tokens between the reasoning and a structured answer, which are part of neither.
+        self.num_to_skip = 0
+
+        self.reasoning = HeldText()
+        self.reasoning_decoder = TokenDecoder(prompter.tokenizer)
+        keeps_white_space = request.grammar is not None or prompt.is_raw
+        joins_prompt = keeps_white_space or (prompt.is_continued and not self.is_thinking)
+        markers = (*self.stops, tool_calls.OPENING) if request.tools else self.stops
+        self.answer = HeldText(markers, strips_start=not joins_prompt, strips_end=not keeps_white_space)
+        context = prompt.ids[-CHARACTER_TOKENS:].tolist() if joins_prompt else ()
+        self.answer_decoder = TokenDecoder(prompter.tokenizer, context)
 
     def add(self, token_id: int | None, last: bool) -> tuple[str, str]:
-        """The new reasoning and the new text."""
+        """Take the next token. Returns the new reasoning and the new text."""
         is_end = token_id in self.prompter.end_tokens and not self.request.sampling.ignore_eos
         token_ids = [] if is_end or token_id is None else [token_id]
-        if token_ids and self._switches(token_ids[0]):
+        if token_ids and self._opens_or_closes_reasoning(token_ids[0]):
             self.is_thinking = not self.is_thinking
             self.num_to_skip = len(self.prompter.after_thinking) if self.request.grammar else 0
-            return self._reason([], last=True), ""
+            return self._add_reasoning([], last=True), ""
         if self.is_thinking:
-            return self._reason(token_ids, last), ""
+            return self._add_reasoning(token_ids, last), ""
         if self.num_to_skip:
             self.num_to_skip -= 1
             return "", ""
-        return "", self._answer(token_ids, last)
+        return "", self._add_answer(token_ids, last)
 
-    def _switches(self, token_id: int) -> bool:
+    def _opens_or_closes_reasoning(self, token_id: int) -> bool:
+        """Once the answer has begun, such a token is only text."""
+        if self.answer.text or self.answer.held or self.request.prompt.is_raw:
+            return False
         opener, closer = self.prompter.think_ids or (None, None)
-        has_begun = self.answer.text or self.answer.held
-        return token_id == (closer if self.is_thinking else opener) and not has_begun and not self.request.prompt.is_raw
+        return token_id == (closer if self.is_thinking else opener)
 
-    def _reason(self, token_ids: list[int], last: bool) -> str:
-        self.reasoning.hold(self.reasoning.held + self.reasoning_decoder.add(token_ids, last))
+    def _add_reasoning(self, token_ids: list[int], last: bool) -> str:
+        self.reasoning.append(self.reasoning_decoder.add(token_ids, last))
         return self.reasoning.release(last)
 
-    def _answer(self, token_ids: list[int], last: bool) -> str:
-        answer = self.answer
+    def _add_answer(self, token_ids: list[int], last: bool) -> str:
         # A special token is no part of the text, so a stop that names one is matched as a token.
         if self.stops and token_ids and self.prompter.special_tokens.get(token_ids[0]) in self.stops:
-            token_ids, self.is_stopped = [], True
-        answer.hold(answer.held + self.answer_decoder.add(token_ids, last or self.is_stopped))
-        if starts := [at for stop in self.stops if (at := answer.held.find(stop)) >= 0]:
-            answer.held, self.is_stopped = answer.held[: min(starts)], True
-        if self.request.ends_after_call and (call := tool_calls.BLOCK.search(answer.held)):
-            answer.held, self.is_stopped = answer.held[: call.end()], True
+            token_ids = []
+            self.is_stopped = True
+        num_searched = len(self.answer.held)
+        self.answer.append(self.answer_decoder.add(token_ids, last or self.is_stopped))
+        self._cut_at_stop(num_searched)
+        if self.request.ends_after_call:
+            self._cut_after_call(num_searched)
         last = last or self.is_stopped
         if last and self.request.tools:
             seed = (self.request.sampling.seed, len(self.request.prompt), self.sample)
-            rest, self.tool_calls = tool_calls.split_tool_calls(answer.held, self.request.tools, seed)
-            answer.hold(rest if rest.strip() else "")
-        return answer.release(last)
+            rest, self.tool_calls = tool_calls.split_tool_calls(self.answer.held, self.request.tools, seed)
+            self.answer.replace_held(rest if rest.strip() else "")
+        return self.answer.release(last)
+
+    def _cut_at_stop(self, num_searched: int) -> None:
+        held = self.answer.held
+        places = [held.find(stop, max(0, num_searched - len(stop))) for stop in self.stops]
+        found = [place for place in places if place >= 0]
+        if found:
+            self._stop_at(min(found))
+
+    def _cut_after_call(self, num_searched: int) -> None:
+        held = self.answer.held
+        closing = held.find(tool_calls.CLOSING, max(0, num_searched - len(tool_calls.CLOSING)))
+        if closing >= 0 and held.find(tool_calls.OPENING, 0, closing) >= 0:
+            self._stop_at(closing + len(tool_calls.CLOSING))
+
+    def _stop_at(self, place: int) -> None:
+        self.answer.replace_held(self.answer.held[:place])
+        self.is_stopped = True

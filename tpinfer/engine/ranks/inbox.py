@@ -1,19 +1,14 @@
-"""Commands for a core. Any thread of its first rank posts them, and all its ranks take the same ones at one step."""
+"""News for a core. Any thread of any of its ranks posts it, and all its ranks take the same news at the same step."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from tpinfer.distributed.channels import Channel
 from tpinfer.distributed.group import Group
-from tpinfer.engine.inputs.requests import Request
-from tpinfer.engine.ranks.transfer import receive_sources, send_sources
+from tpinfer.engine.request import Request
+from tpinfer.engine.running.vision import Decoded
 from tpinfer.engine.scheduling.sequence import RequestId
-from tpinfer.errors import TpinferError, explained
-
-#: How long idle ranks wait for a command before they check for a signal.
-IDLE_SECONDS = 0.25
+from tpinfer.errors import TpinferError
 
 
 @dataclass(frozen=True)
@@ -24,7 +19,7 @@ class Add:
 
 @dataclass(frozen=True)
 class Reject:
-    """The request could not be made, or its media could not be sent."""
+    """The request could not be made."""
 
     request_id: RequestId
     error: TpinferError
@@ -37,14 +32,15 @@ class Abort:
 
 @dataclass(frozen=True)
 class Transferred:
-    """Every rank now has the request's media."""
+    """Every rank now has the request's media, or else there is an error."""
 
     request_id: RequestId
+    error: TpinferError | None
 
 
 @dataclass(frozen=True)
 class Relayed:
-    """From another replica, and not for the core itself."""
+    """A message from another replica, which is not for the core itself."""
 
     message: Any
 
@@ -52,55 +48,57 @@ class Relayed:
 Command = Add | Reject | Abort | Transferred | Relayed
 
 
+class News(NamedTuple):
+    commands: list[Command]
+    decoded: list[Decoded]
+    #: A signal that any of the ranks has had, or 0.
+    stop_signal: int
+
+
 class Inbox:
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.commands: list[Command] = []
+        self.signals = group.world.signals
         self.changed = threading.Condition()
-        #: Whether the last step's sum said that commands wait. If not, a step spends nothing on the inbox.
-        self.announced = False
-        self.transfers = ThreadPoolExecutor(1)
-
-    def __len__(self) -> int:
-        return len(self.commands)
+        self.commands: list[Command] = []
+        self.decoded: list[Decoded] = []
+        #: Whether the latest step's all-reduce said that no rank has news.
+        self.is_quiet = False
 
     def put(self, command: Command) -> None:
+        """Post a command. Only the first rank's count."""
         if self.group.rank == 0:
             with self.changed:
                 self.commands.append(command)
                 self.changed.notify()
 
-    def take(self, idle: bool) -> list[Command]:
-        if idle:
-            self.group.together(self._wait)
-        elif not self.announced and self.group.size > 1:
-            return []
+    def put_decoded(self, news: Decoded) -> None:
         with self.changed:
-            commands, self.commands, self.announced = self.commands, [], False
-        return self.group.broadcast_object(commands)
+            self.decoded.append(news)
+            self.changed.notify()
 
-    def _wait(self) -> None:
-        if self.group.rank == 0:
-            with self.changed:
-                self.changed.wait_for(lambda: self.commands, IDLE_SECONDS)
+    def has_news(self) -> bool:
+        return bool(self.commands or self.decoded or self.signals.pending)
 
-    def start_transfer(self, command: Add) -> bool:
-        """Send the media that only the first rank has, while steps go on. False if there is none."""
-        sources, (first, *others) = command.request.sources_to_send, self.group.ranks
-        if not sources or not others:
-            return False
+    def announce(self, any_rank_has_news: bool) -> None:
+        self.is_quiet = not any_rank_has_news
 
-        def announce(transfer: Future[None]) -> None:
-            error = transfer.exception()
-            self.put(Reject(command.request_id, explained(error)) if error else Transferred(command.request_id))
-
-        world = self.group.world
-        if self.group.rank == 0:
-            transfer = self.transfers.submit(send_sources, sources, [Channel(world, rank) for rank in others])
-        else:
-            transfer = self.transfers.submit(receive_sources, sources, Channel(world, first))
-        transfer.add_done_callback(announce)
-        return True
-
-    def close(self) -> None:
-        self.transfers.shutdown()
+    def take(self, wait_seconds: float) -> News:
+        """Return every rank's news. All call this together, and the first may wait that long for some."""
+        if self.is_quiet:
+            self.is_quiet = False
+            return News([], [], 0)
+        with self.changed:
+            if wait_seconds and self.group.rank == 0:
+                self.changed.wait_for(self.has_news, wait_seconds)
+            commands = self.commands
+            decoded = self.decoded
+            self.commands = []
+            self.decoded = []
+        # Requests are large and a gather pads every rank's part to the largest, so they are broadcast apart.
+        has_commands, decoded_by_rank, signals = zip(
+            *self.group.all_gather_object((bool(commands), decoded, self.signals.pending))
+        )
+        if any(has_commands):
+            commands = self.group.broadcast_object(commands)
+        return News(commands, [news for of_rank in decoded_by_rank for news in of_rank], max(signals))

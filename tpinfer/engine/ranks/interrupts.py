@@ -1,4 +1,4 @@
-"""Ctrl-C in a Python program, held back until every rank can raise it at the same step."""
+"""Holds back Ctrl-C in a Python program, so that it never breaks off a step."""
 
 import signal
 import threading
@@ -13,16 +13,15 @@ class Interrupts:
     """A program that has a handler of its own keeps it. A second Ctrl-C is raised at once."""
 
     def __init__(self, world: World) -> None:
-        self.world, self.depth = world, 0
-
-    @property
-    def is_deferring(self) -> bool:
-        return self.depth > 0 and threading.current_thread() is threading.main_thread()
+        self.world = world
+        self.depth = 0
+        self.is_pending = False
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        handles = signal.getsignal(signal.SIGINT) in (signal.default_int_handler, self._note)
-        if not handles or threading.current_thread() is not threading.main_thread():
+        """Raise a Ctrl-C when the block ends. On several ranks, it first stops all of them at the same step."""
+        is_ours = signal.getsignal(signal.SIGINT) in (signal.default_int_handler, self._note)
+        if not is_ours or not _is_main_thread():
             yield
             return
         signal.signal(signal.SIGINT, self._note)
@@ -33,13 +32,21 @@ class Interrupts:
             raise KeyboardInterrupt from None
         finally:
             self.depth -= 1
-            if not self.depth and threading.current_thread() is threading.main_thread():
+            if not self.depth and _is_main_thread():  # an abandoned stream ends on whichever thread collects it
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-            pending, self.world.stop_signal = self.world.stop_signal, 0
-        if pending:
+            was_interrupted = self.is_pending
+            self.is_pending = False
+            self.world.signals.note(0)
+        if was_interrupted:
             raise KeyboardInterrupt
 
-    def _note(self, number: int, _: object) -> None:
-        if self.world.stop_signal or not self.depth:
+    def _note(self, number: int, _frame: object) -> None:
+        if self.is_pending or not self.depth:
             raise KeyboardInterrupt
-        self.world.stop_signal = number
+        self.is_pending = True
+        if self.world.size > 1:
+            self.world.signals.note(number)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,24 +1,27 @@
-"""Replicas step on their own, and never wait for each other.
+"""Replicas, which step on their own and never wait for each other.
 
 Rank 0 sends each request to one replica's first rank, which sends the outputs back. Rank 0 puts all outputs and
 signals in one order and passes them on, so that every rank of the job sees the same.
 """
 
 import threading
-from collections import deque
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tpinfer import log
 from tpinfer.distributed.channels import Channel, Connection, has_left
-from tpinfer.engine.core import Core
-from tpinfer.engine.inputs.requests import PREPARED_AHEAD, Request
+from tpinfer.distributed.signals import Signal
+from tpinfer.engine.inputs.builder import PREPARED_AHEAD
+from tpinfer.engine.outputs.step_output import StepOutput
 from tpinfer.engine.ranks.first_stage import FirstStage, IsWanted
 from tpinfer.engine.ranks.inbox import Abort, Add, Reject, Relayed
 from tpinfer.engine.ranks.reports import Load, Report, RequestsOnce
 from tpinfer.engine.ranks.router import Router
 from tpinfer.engine.ranks.transfer import receive_sources, send_sources
+from tpinfer.engine.request import Request
+from tpinfer.engine.running.executor import Executor
 from tpinfer.engine.sampling.guide import GrammarCompiler
+from tpinfer.engine.scheduling.pool_policy import PoolPlan
 from tpinfer.engine.scheduling.sequence import RequestId
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import TpinferError
@@ -26,32 +29,34 @@ from tpinfer.errors import TpinferError
 
 @dataclass(frozen=True)
 class _FromReplica:
+    """What another replica's first rank tells rank 0 after a step."""
+
     report: Report
     load: Load
-    #: The stops that it had been told of. Its signal is old news if there has been another since.
-    num_stops: int
+    signal: Signal | None
 
 
 @dataclass(frozen=True)
 class _Left:
+    """That rank has closed its connection."""
+
     rank: int
 
 
 class _Replica(FirstStage):
-    def __init__(self, core: Core, setup: Setup, tags: range) -> None:
-        super().__init__(core)
-        self.world, self.leads = setup.world, setup.stage_group.rank == 0
+    def __init__(self, setup: Setup, executor: Executor, pool_plan: PoolPlan, step_tokens: int, tags: range) -> None:
+        super().__init__(setup, executor, pool_plan, step_tokens)
+        self.world = setup.world
         self.tag, self.media_tag = tags
-        self.sent, self.received = RequestsOnce(), RequestsOnce()
+        self.sent = RequestsOnce()
+        self.received = RequestsOnce()
+        #: By replica. Only a replica's first rank has any.
         self.connections: dict[int, Connection] = {}
-        self.num_stops = 0
 
     def step(self, is_wanted: IsWanted, everywhere: bool) -> Report:
         assert self.world.watchdog
         with self.world.watchdog.watching_itself():
-            report = super().step(is_wanted, everywhere)
-        self.num_stops += bool(report.stop_signal)
-        return report
+            return super().step(is_wanted, everywhere)
 
     def close(self) -> None:
         for connection in self.connections.values():
@@ -60,76 +65,91 @@ class _Replica(FirstStage):
 
 
 class FirstReplica(_Replica):
-    def __init__(self, core: Core, setup: Setup, tags: range) -> None:
-        super().__init__(core, setup, tags)
-        self.router, self.lock = Router(setup.layout.dp, setup.max_num_seqs + PREPARED_AHEAD), threading.Lock()
+    """The first stage of the replica that rank 0 is in."""
+
+    def __init__(self, setup: Setup, executor: Executor, pool_plan: PoolPlan, step_tokens: int, tags: range) -> None:
+        super().__init__(setup, executor, pool_plan, step_tokens, tags)
+        self.router = Router(setup.layout.dp, setup.max_num_seqs + PREPARED_AHEAD)
+        #: The replica of each unfinished request.
         self.homes: dict[RequestId, int] = {}
+        self.lock = threading.Lock()
         self.other_loads = dict.fromkeys(range(1, setup.layout.dp), Load())
-        for replica in self.other_loads if self.leads else ():
-            channel = Channel(self.world, setup.layout.stage_ranks(replica, 0).start, self.tag)
-            self.connections[replica] = Connection(channel, partial(self._receive, replica, channel.peer))
+        if self.world.rank == 0:
+            for replica in self.other_loads:
+                channel = Channel(self.world, setup.layout.stage_ranks(replica, 0).start, self.tag)
+                self.connections[replica] = Connection(channel, partial(self._receive, replica, channel.peer))
 
     def add(self, request_id: RequestId, request: Request) -> None:
+        wanted_replica = request.replica
         if request.logits_processors:
             log.note_once("Requests with logits_processors all go to the first replica, whose process has them.")
-        cache_keys, wanted = request.prompt.cache_keys(), 0 if request.logits_processors else request.replica
+            wanted_replica = 0
+        cache_keys = request.prompt.cache_keys()
+        capacity = self.pool_plan.capacity or request.pool_needs.most
         with self.lock:
-            replica = self.homes[request_id] = self.router.choose(cache_keys, request.kv_capacity, wanted)
-            if connection := self.connections.get(replica):
-                connection.send(Add(request_id, request))
-                connection.send_with(partial(self._send_media, request, connection.peer))
-            else:
+            replica = self.router.choose(cache_keys, capacity, wanted_replica)
+            self.homes[request_id] = replica
+            if replica == 0:
                 super().add(request_id, request)
+                return
+            connection = self.connections[replica]
+            connection.send(Add(request_id, request))
+            connection.send_with(partial(self._send_media, request, connection.peer))
 
     def abort(self, request_id: RequestId) -> None:
         with self.lock:
-            if connection := self.connections.get(self.homes.get(request_id, 0)):
-                connection.send(Abort(request_id))
-            else:
+            replica = self.homes.get(request_id, 0)
+            if replica == 0:
                 super().abort(request_id)
+            else:
+                self.connections[replica].send(Abort(request_id))
 
     def loads(self) -> list[Load]:
         return [*super().loads(), *self.other_loads.values()]
 
     def _send_media(self, request: Request, peer: int) -> None:
-        if sources := request.sources_to_send:
-            channel = Channel(self.world, peer, self.media_tag)
-            try:
-                send_sources(sources, [channel])
-                channel.send(None)
-            except TpinferError as error:
-                channel.send(error)
+        if not request.sources_to_send:
+            return
+        channel = Channel(self.world, peer, self.media_tag)
+        try:
+            send_sources(request.sources_to_send, [channel])
+            channel.send(None)
+        except TpinferError as error:
+            channel.send(error)
 
     def _receive(self, replica: int, peer: int, message: _FromReplica | None) -> None:
-        """On the connection's thread."""
+        """Take a message, on the connection's thread."""
         if message is None:
-            self.core.inbox.put(Relayed(_Left(peer)))
+            self.inbox.put(Relayed(_Left(peer)))
             return
         self.other_loads[replica] = message.load
-        self._note_finished(message.report)
-        if self.deliver_early and message.report.outputs:
-            self.deliver_early(list(self.received.unpack(message.report).outputs))
-            message = replace(message, report=Report((), message.report.stop_signal))
-        if message.report:
-            self.core.inbox.put(Relayed(message))
+        self._note_finished(message.report.outputs)
+        if self.deliver_early and message.report:
+            self.deliver_early(self.received.unpack(message.report).outputs)
+            message = replace(message, report=Report())
+        if message.report or message.signal:
+            self.inbox.put(Relayed(message))
 
-    def _note_finished(self, report: Report) -> None:
+    def _note_finished(self, outputs: tuple[StepOutput, ...]) -> None:
         with self.lock:
-            for output in report.outputs:
-                key = output.request_id._replace(sample=0)
-                if output.is_last and key in self.homes:
-                    self.router.finish(self.homes.pop(key))
+            for output in outputs:
+                request_id = output.request_id.with_sample(0)
+                if output.is_last and request_id in self.homes:
+                    self.router.finish(self.homes.pop(request_id))
 
     def _next_report(self, is_wanted: IsWanted) -> Report:
-        own = super()._next_report(is_wanted)
-        self._note_finished(own)
-        outputs, stop_signal = own.outputs, own.stop_signal
-        for message in self.core.take_relayed():
+        """Return this replica's report, joined with what the others have sent."""
+        report = super()._next_report(is_wanted)
+        self._note_finished(report.outputs)
+        outputs = report.outputs
+        stop_signal = report.stop_signal
+        for message in self.relayed:
             if isinstance(message, _Left):
                 raise has_left(message.rank)
             outputs += self.received.unpack(message.report).outputs
-            if message.num_stops == self.num_stops:
-                stop_signal = stop_signal or message.report.stop_signal
+            if message.signal and self.world.signals.is_new(message.signal):
+                stop_signal = stop_signal or message.signal.number
+        self.relayed.clear()
         return Report(outputs, stop_signal)
 
     def _pass_on(self, report: Report) -> None:
@@ -141,51 +161,52 @@ class FirstReplica(_Replica):
 
 
 class OtherReplica(_Replica):
-    def __init__(self, core: Core, setup: Setup, tags: range) -> None:
-        super().__init__(core, setup, tags)
+    """The first stage of any other replica."""
+
+    def __init__(self, setup: Setup, executor: Executor, pool_plan: PoolPlan, step_tokens: int, tags: range) -> None:
+        super().__init__(setup, executor, pool_plan, step_tokens, tags)
         self.grammars = GrammarCompiler(setup.family.prompter)
-        self.from_first: deque[Report | _Left] = deque()
         self.last_load = Load()
-        if self.leads:
+        if setup.stage_group.rank == 0:
             self.connections[0] = Connection(Channel(self.world, 0, self.tag), self._receive)
 
     def _receive(self, message: Add | Abort | Report | None) -> None:
-        """On the connection's thread."""
+        """Take a message, on the connection's thread."""
         if isinstance(message, Add):
-            self.core.inbox.put(self._completed(message))
+            self.inbox.put(self._completed(message))
         elif isinstance(message, Abort):
-            self.core.inbox.put(message)
+            self.inbox.put(message)
         else:
-            self.core.inbox.put(Relayed(_Left(0) if message is None else message))
+            self.inbox.put(Relayed(_Left(0) if message is None else message))
 
     def _completed(self, command: Add) -> Add | Reject:
-        """With what a request leaves behind when it is pickled."""
-        request_id, request = command.request_id, command.request
-        if sources := request.sources_to_send:
+        """Restore what a request leaves behind when it is pickled: its media and its compiled grammar."""
+        request = command.request
+        if request.sources_to_send:
             channel = Channel(self.world, 0, self.media_tag)
-            receive_sources(sources, channel)
-            if error := channel.receive():
-                return Reject(request_id, error)
+            receive_sources(request.sources_to_send, channel)
+            sending_error = channel.receive()
+            if sending_error:
+                return Reject(command.request_id, sending_error)
         try:
             matcher = self.grammars.compile(request.grammar) if request.grammar else None
         except TpinferError as error:
-            return Reject(request_id, error)
-        return Add(request_id, replace(request, matcher=matcher))
+            return Reject(command.request_id, error)
+        return Add(command.request_id, replace(request, matcher=matcher))
 
     def _next_report(self, is_wanted: IsWanted) -> Report:
-        """One of rank 0's reports, in which this replica's own outputs come back."""
-        if not self.from_first:
-            self._tell_first(super()._next_report(is_wanted))
-            self.from_first += self.core.take_relayed()
-        message = self.from_first.popleft() if self.from_first else Report()
+        """Return the next of rank 0's reports, in which this replica's own outputs and signals come back."""
+        if not self.relayed:
+            self._tell_rank_zero(super()._next_report(is_wanted))
+        message = self.relayed.pop(0) if self.relayed else Report()
         if isinstance(message, _Left):
             raise has_left(message.rank)
         return self.received.unpack(message)
 
-    def _tell_first(self, report: Report) -> None:
-        if report.stop_signal:
-            self.world.stop_signal = 0  # it steps on, until rank 0 says where all are to stop
+    def _tell_rank_zero(self, report: Report) -> None:
         [load] = self.loads()
-        if self.leads and (report or load != self.last_load):
-            self.connections[0].send(_FromReplica(self.sent.pack(report), load, self.num_stops))
-            self.last_load = load
+        if not self.connections or not (report or load != self.last_load):
+            return
+        signal = Signal(report.stop_signal, self.world.signals.num_stops) if report.stop_signal else None
+        self.connections[0].send(_FromReplica(self.sent.pack(Report(report.outputs)), load, signal))
+        self.last_load = load

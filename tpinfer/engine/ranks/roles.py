@@ -1,24 +1,25 @@
-"""What this rank does in a step, which follows from its place in the layout."""
+"""Gives each rank its role in a step, which follows from its place in the layout."""
 
-from tpinfer.engine.core import Core
 from tpinfer.engine.ranks.first_stage import FirstStage
-from tpinfer.engine.ranks.pipeline import LaterStage, Pipeline
 from tpinfer.engine.ranks.replicas import FirstReplica, OtherReplica
+from tpinfer.engine.ranks.stages import LaterStage, PipelineExecutor, Ring
+from tpinfer.engine.running.executor import Executor
 from tpinfer.engine.running.runner import Runner
+from tpinfer.engine.scheduling.pool_policy import PoolPlan
 from tpinfer.engine.setup import Setup
 
 Role = FirstStage | LaterStage
 
 
-def take_role(setup: Setup, runner: Runner, max_num_batched_tokens: int) -> Role:
+def take_role(setup: Setup, runner: Runner, pool_plan: PoolPlan, step_tokens: int) -> Role:
     """Every rank calls this at the same point."""
-    layout, position = setup.layout, setup.position
-    tags = setup.world.take_tags(layout.pp + 2)
-    stage_tags, replica_tags = tags[:-2], tags[-2:]
-    if position.stage:
-        return LaterStage(setup, runner, stage_tags)
-    pipeline = Pipeline(setup, runner, stage_tags) if layout.pp > 1 else None
-    core = Core(runner, pipeline, max_num_batched_tokens, setup.safer_dtypes())
+    layout = setup.layout
+    stage_tags = setup.world.take_tags(layout.pp)
+    replica_tags = setup.world.take_tags(2)
+    if setup.position.stage > 0:
+        return LaterStage(runner, Ring(setup, stage_tags))
+    executor = PipelineExecutor(runner, Ring(setup, stage_tags), layout.pp) if layout.pp > 1 else Executor(runner)
     if layout.dp == 1:
-        return FirstStage(core)
-    return (OtherReplica if position.replica else FirstReplica)(core, setup, replica_tags)
+        return FirstStage(setup, executor, pool_plan, step_tokens)
+    role = OtherReplica if setup.position.replica > 0 else FirstReplica
+    return role(setup, executor, pool_plan, step_tokens, replica_tags)

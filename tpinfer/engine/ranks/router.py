@@ -1,4 +1,4 @@
-"""Which replica a request goes to: the one that has its prefix, or else the least busy. It uses no torch."""
+"""Chooses a request's replica: the one that has its prefix, or else the least busy. It uses no torch."""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -30,10 +30,10 @@ class Router:
         self.prefixes: list[OrderedDict[bytes, None]] = [OrderedDict() for _ in range(num_replicas)]
 
     def choose(self, cache_keys: np.ndarray, kv_capacity: int, replica: int | None = None) -> int:
-        """`cache_keys` are as a sequence has them. A `replica` that is given is taken."""
+        """Return the replica for a prompt with these cache keys, or `replica` if that is given, and note the choice."""
         prefixes = _prefixes(cache_keys)
         if replica is None:
-            replica = max(range(len(self.prefixes)), key=lambda own: self._merit(own, prefixes))
+            replica = max(range(len(self.prefixes)), key=lambda candidate: self._merit(candidate, prefixes))
         known = self.prefixes[replica]
         for prefix in reversed(prefixes):  # so that the end is forgotten first, as the cache does
             known[prefix.name] = None
@@ -47,15 +47,18 @@ class Router:
         self.num_unfinished[replica] -= 1
 
     def _merit(self, replica: int, prefixes: list[_Prefix]) -> tuple[bool, int, int]:
-        """Pictures and video cost far more than text, so they come first."""
-        known, num_unfinished = self.prefixes[replica], self.num_unfinished[replica]
+        """Rate a replica for a prompt. Pictures and video cost far more than text, so they come first."""
+        known = self.prefixes[replica]
+        num_unfinished = self.num_unfinished[replica]
         found = next((prefix for prefix in reversed(prefixes) if prefix.name in known), _Prefix(ROOT, 0, 0))
         saved = found.num_tokens - num_unfinished * TOKENS_PER_REQUEST
         return num_unfinished < self.crowded, found.num_media_tokens, saved
 
 
 def _prefixes(cache_keys: np.ndarray) -> list[_Prefix]:
-    prefixes, name, num_media = [], ROOT, np.cumsum(cache_keys < 0)
+    prefixes = []
+    name = ROOT
+    num_media = np.cumsum(cache_keys < 0)
     for stop in range(BLOCK, len(cache_keys) + 1, BLOCK):
         name = block_hash(name, cache_keys[stop - BLOCK : stop].tobytes())
         prefixes.append(_Prefix(name, stop, int(num_media[stop - 1])))

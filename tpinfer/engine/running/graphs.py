@@ -23,7 +23,8 @@ class CudaRecorder:
     sizes = (1, 2, 4, 8, 16, 32, 64)
 
     def __init__(self) -> None:
-        self.pool, self.used = torch.cuda.graph_pool_handle(), 0
+        self.pool = torch.cuda.graph_pool_handle()
+        self.used = 0
 
     def warm_up(self, step: Step, inputs: Tensor) -> Tensor:
         return step(inputs)
@@ -32,7 +33,9 @@ class CudaRecorder:
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < GRAPH_POOL_BYTES - self.used:
             raise MemoryError("the card has too little free memory")
-        graph, before, stream = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(), torch.cuda.current_stream()
+        graph = torch.cuda.CUDAGraph()
+        before = torch.cuda.memory_reserved()
+        stream = torch.cuda.current_stream()
         try:
             # Thread-local, or NCCL's watchdog thread would break the capture by querying its events.
             with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
@@ -89,12 +92,14 @@ class Graphs:
         # The first step at a size runs eagerly, which is also the warm-up. Recording then executes nothing, so
         # recurrent state advances once, and a rank that fails to record leaves no other in a collective.
         self.recorder = self.recorder or self.kind()
-        logits, cause = self.recorder.warm_up(step, fixed), None
+        logits = self.recorder.warm_up(step, fixed)
+        cause = None
         try:
             self.recorded[size] = fixed, self.recorder.record(step, fixed)
         except (RuntimeError, MemoryError) as error:
             cause = f"on rank {self.group.world.rank}, {first_line(error)}"
-        if cause := next(filter(None, self.group.all_gather_object(cause)), None):
+        cause = next(filter(None, self.group.all_gather_object(cause)), None)
+        if cause:
             sequences = log.plural(size, "sequence")
             if self.group.rank == 0:  # of whichever stage or replica
                 log.say(f"Decoding {sequences} goes on without {self.kind.name}, more slowly: {cause}.")

@@ -7,28 +7,31 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
 
-from tpinfer.engine.running.out_of_memory import naming_out_of_memory
+from tpinfer.distributed.out_of_memory import naming_out_of_memory
 from tpinfer.engine.running.runner import Runner
-from tpinfer.engine.scheduling.batches import CacheUpdate, Chunk, DecodeBatch, PrefillBatch
+from tpinfer.engine.scheduling.batches import CacheUpdate, Chunk, DecodeBatch
 from tpinfer.engine.setup import Setup
 from tpinfer.families.encoder import Encoder
 from tpinfer.kernels import Kernels
-from tpinfer.model.patching import internals
+from tpinfer.model.coupling import internals
 
 
 @dataclass
 class _History:
+    """What one sequence has read."""
+
     #: The model makes its own, at the first chunk.
-    cache: Any = None
+    cache: Cache | None = None
     is_media: list[np.ndarray] = field(default_factory=list)
 
 
 class StockRunner(Runner):
     """The scheduler's pages hold nothing here. They only keep the running sequences within the plan."""
 
-    def __init__(self, setup: Setup, model: Any, kernels: Kernels) -> None:
+    def __init__(self, setup: Setup, model: PreTrainedModel, kernels: Kernels) -> None:
         super().__init__(setup, model, kernels)
         #: By row.
         self.histories: dict[int, _History] = {}
@@ -41,29 +44,26 @@ class StockRunner(Runner):
         for row in update.freed_rows:
             self.histories.pop(row, None)
 
+    def _catch_up(self, chunks: Sequence[Chunk], num_done: int, failure: Exception) -> None:
+        """End the job. Such a model's collectives can depend on its input, so it is not known which ones are left."""
+        raise failure
+
     @torch.inference_mode()
-    def prefill(self, batch: PrefillBatch, features: Sequence[Tensor], hidden: Tensor | None = None) -> Tensor:
-        """On several ranks a failure ends the job, since it is not known which sums the others go on to make."""
-        counts = [int(chunk.is_media.sum()) for chunk in batch.chunks]
-        by_chunk = torch.cat(list(features)).split(counts) if features else [None] * len(counts)
-        failure, rows = None, []
-        try:
-            with naming_out_of_memory("prefill", "--max-num-batched-tokens", self.world):
-                rows = [self._prefill_chunk(chunk, own) for chunk, own in zip(batch.chunks, by_chunk)]
-        except Exception as error:
-            if self.group.size > 1:
-                raise
-            failure = error
-        self.group.raise_any(failure, heed_signals=False)
-        return torch.cat(rows)[[index for index, chunk in enumerate(batch.chunks) if chunk.is_last]]
+    def _prefill(self, chunks: Sequence[Chunk], features: Sequence[Tensor], hidden: Tensor | None) -> Tensor:
+        counts = [int(chunk.is_media.sum()) for chunk in chunks]
+        features_by_chunk = torch.cat(list(features)).split(counts) if features else [None] * len(chunks)
+        logits = torch.cat(list(map(self._prefill_chunk, chunks, features_by_chunk)))
+        return logits[[index for index, chunk in enumerate(chunks) if chunk.is_last]]
 
     def _prefill_chunk(self, chunk: Chunk, features: Tensor | None) -> Tensor:
         if not chunk.start:
             self.histories[chunk.row] = _History()
-        history, device = self.histories[chunk.row], self.world.device
+        history = self.histories[chunk.row]
         history.is_media.append(chunk.is_media)
-        ids, positions = (torch.from_numpy(own).to(device) for own in (chunk.token_ids[None], chunk.positions))
-        with given_media(self.family.encoder, self.model, ids, np.concatenate(history.is_media), features) as inputs:
+        token_ids = self._packed([chunk.token_ids])[None]
+        positions = self._packed([chunk.positions])
+        is_media = np.concatenate(history.is_media)
+        with given_media(self.family.encoder, self.model, token_ids, is_media, features) as inputs:
             return self._step(history, positions if len(positions) == 1 else positions[:, None], inputs)
 
     @torch.inference_mode()
@@ -86,24 +86,26 @@ class StockRunner(Runner):
 
 @contextmanager
 def given_media(
-    encoder: Encoder, model: Any, ids: Tensor, all_is_media: np.ndarray, features: Tensor | None
+    encoder: Encoder, model: PreTrainedModel, ids: Tensor, all_is_media: np.ndarray, features: Tensor | None
 ) -> Iterator[dict[str, Any]]:
-    """The model's arguments for `ids`, [1, tokens]. `all_is_media` covers those and every token before them.
+    """Yield the model's arguments for `ids`, [1, tokens]. `all_is_media` covers those and every token before them.
 
     The model is given ids and no embeddings, since some look up more than one embedding for each token.
     """
     so_far = torch.from_numpy(all_is_media[None]).to(ids.device)
-    is_media, inputs = so_far[:, -ids.shape[1] :], {"input_ids": ids}
+    is_media = so_far[:, -ids.shape[1] :]
+    inputs = {"input_ids": ids}
     if features is None or not len(features):
         yield inputs
         return
-    if argument := internals.picture_mask_argument(model):
+    argument = internals.picture_mask_argument(model)
+    if argument:
         inputs[argument] = so_far.long()
     if encoder.depth > 1:
         yield inputs | encoder.chunk_inputs(model, ids, is_media, features)
         return
 
-    def place(_module: Any, _ids: Any, embeddings: Tensor) -> Tensor:
+    def place(_module: nn.Module, _inputs: object, embeddings: Tensor) -> Tensor:
         return embeddings.index_put((is_media,), features[:, 0])
 
     with model.get_input_embeddings().register_forward_hook(place):

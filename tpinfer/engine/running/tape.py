@@ -41,7 +41,9 @@ class Tape(TorchFunctionMode):
         self.calls: list[Any] = []
         self.runs: list[Callable[[], object]] = []
         self.buffers: list[Tensor] = []  # native calls hold their addresses
-        self.held, self.failure = 0, ""
+        self.held_bytes = 0
+        #: Why the step cannot be repeated.
+        self.failure = ""
 
     def warm_up(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         with self, native.taping(self.calls):
@@ -68,26 +70,28 @@ class Tape(TorchFunctionMode):
         return result
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        name, call = getattr(func, "__name__", ""), partial(func, *args, **kwargs)
-        inputs, outputs = _tensors((*args, *kwargs.values())), _tensors((result,))
+        name = getattr(func, "__name__", "")
+        call = partial(func, *args, **kwargs)
+        inputs = _tensors((*args, *kwargs.values()))
+        outputs = _tensors((result,))
         masked = name == "__getitem__" and any(index.dtype == torch.bool for index in inputs[1:])
         if name in READS or masked or (name == "where" and len(args) + len(kwargs) == 1):
             self.failure = f"the model reads its own values with {name}"
-        elif name == "__setitem__" or (any(result is own for own in inputs) and name not in CONVERSIONS):
+        elif name == "__setitem__" or (any(result is tensor for tensor in inputs) and name not in CONVERSIONS):
             self.calls.append(call)
-        elif outputs and not any(_storage(outputs[0]) == _storage(own) for own in inputs):  # a view needs no repeating
+        elif outputs and not any(_storage(outputs[0]) == _storage(tensor) for tensor in inputs):  # not a view
             self.buffers += outputs
-            self.held += sum(output.nbytes for output in outputs)
+            self.held_bytes += sum(output.nbytes for output in outputs)
             if name not in ALLOCATIONS:
                 self.calls.append(_into(outputs, name, call))
-            if self.held > TAPE_BYTES:
+            if self.held_bytes > TAPE_BYTES:
                 self.failure = f"a step's buffers take more than {size_text(TAPE_BYTES)}"
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    """Those among a call's arguments or results, or in a list there."""
-    flat = (own for value in values for own in (value if isinstance(value, list | tuple) else (value,)))
-    return [own for own in flat if isinstance(own, Tensor)]
+    """Return the tensors among a call's arguments or results, or in a list there."""
+    flat = (item for value in values for item in (value if isinstance(value, list | tuple) else (value,)))
+    return [item for item in flat if isinstance(item, Tensor)]
 
 
 def _storage(tensor: Tensor) -> int:
@@ -95,7 +99,7 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _into(outputs: list[Tensor], name: str, call: partial[Any]) -> Callable[[], object]:
-    """The same call, writing where it wrote the first time."""
+    """Return the same call, writing where it wrote the first time."""
     if name in CONVERSIONS and call.args[0].shape == outputs[0].shape:
         return partial(outputs[0].copy_, call.args[0])
     if name in ("add", "mul", "topk", "cat", "cos", "sin"):  # the commonest, which can be told where

@@ -2,7 +2,8 @@
 
 import random
 from dataclasses import replace
-from typing import Any
+
+from transformers import GenerationConfig
 
 from tpinfer import log
 from tpinfer.options import Sampling
@@ -18,10 +19,11 @@ IGNORED = {
 }
 
 
-def with_checkpoint_defaults(sampling: Sampling, config: Any) -> Sampling:
-    if ignored := [name for name, off in IGNORED.items() if getattr(config, name, None) not in (None, off)]:
+def with_checkpoint_defaults(sampling: Sampling, config: GenerationConfig) -> Sampling:
+    ignored = [name for name, off in IGNORED.items() if getattr(config, name, None) not in (None, off)]
+    if ignored:
         log.note_once(f"The checkpoint's {', '.join(ignored)} is not applied.")
-    samples = config.do_sample or any(own is not None for own in (sampling.top_p, sampling.top_k, sampling.min_p))
+    samples = config.do_sample or any(cutoff is not None for cutoff in (sampling.top_p, sampling.top_k, sampling.min_p))
     temperature = 1.0 if config.temperature is None else config.temperature
     usual = Sampling(
         temperature=temperature if samples else 0.0,

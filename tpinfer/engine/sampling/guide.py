@@ -13,21 +13,27 @@ from tpinfer import log
 from tpinfer.errors import InputError, first_line, reading
 from tpinfer.families.prompt import Prompt
 from tpinfer.families.prompter import Prompter
+from tpinfer.lanes import Lanes
 
 
 class GrammarCompiler:
     def __init__(self, prompter: Prompter) -> None:
         self.prompter = prompter
+        self.lanes = Lanes()
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
-        """It takes a second or so, and is made only if a request needs it."""
+        """The tokenizer as llguidance needs it. This takes a second or so, and is made only if a request needs it."""
         prompter = self.prompter
         with reading(f"For structured output, the tokenizer of {prompter.name}"):
             size = max(prompter.vocab_size, len(prompter.tokenizer))
             return LLTokenizer(prompter.tokenizer.backend_tokenizer.to_str(), size, sorted(prompter.end_tokens))
 
     def compile(self, grammar: str) -> LLMatcher:
+        """Compile a grammar that has passed its trial, which bounds the time and the memory that this takes."""
+        return self.lanes.run(lambda: self._compile(grammar))
+
+    def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.vocabulary, grammar, log_level=1 if log.verbose else 0)
         matcher.compute_bitmask()  # the first is the slowest, and shows whether any answer fits
         if matcher.is_error():
@@ -36,10 +42,12 @@ class GrammarCompiler:
 
 
 class Guide:
-    """One sequence's. A mask has a bit for each token, the lowest bit first."""
+    """Follows one sequence. A mask has a bit for each token, the lowest bit first."""
 
     def __init__(self, prompter: Prompter, prompt: Prompt, matcher: LLMatcher | None, budget: int | None) -> None:
-        self.prompter, self.matcher, self.budget = prompter, matcher and matcher.deep_copy(), budget
+        self.prompter = prompter
+        self.matcher = matcher.deep_copy() if matcher else None
+        self.budget = budget
         self.opener, self.closer = prompter.think_ids or (-1, -1)
         self.is_thinking = False
         self.may_open = bool(prompter.think_ids) and prompt.may_think and not prompt.thinking
@@ -51,7 +59,7 @@ class Guide:
             self._open()
 
     def allowed(self) -> np.ndarray | None:
-        """None for every token."""
+        """Return the mask of the tokens that may come next, or None if any may."""
         if self.forced:
             return self._mask_of([self.forced[0]])
         if self.is_thinking:  # an end token here would leave no answer
@@ -64,12 +72,14 @@ class Guide:
         return ~self._mask_of([*self.prompter.end_tokens, self.opener, self.closer]) if self.must_answer else None
 
     def append(self, token_id: int) -> None:
-        may_open, self.may_open = self.may_open, False
+        may_open = self.may_open
+        self.may_open = False
         was_forced = bool(self.forced) and self.forced.popleft() == token_id
         if may_open and token_id == self.opener:
             self._open()
         elif self.is_thinking and token_id == self.closer:
-            self.is_thinking, self.must_answer = False, was_forced
+            self.is_thinking = False
+            self.must_answer = was_forced
             if was_forced or self.matcher:
                 self.forced.extend(self.prompter.after_thinking)
         elif self.is_thinking:
@@ -101,10 +111,12 @@ class Guide:
 
 
 def apply_masks(scores: Tensor, masks: Sequence[np.ndarray | None]) -> None:
-    """In place, on [rows, vocabulary]. Bits go to the device, and are unpacked there."""
-    if (some := next((mask for mask in masks if mask is not None), None)) is None:
+    """Rule out tokens in `scores`, [rows, vocabulary], in place. The bits go to the device, and are unpacked there."""
+    given = [mask for mask in masks if mask is not None]
+    if not given:
         return
-    host = np.stack([np.full_like(some, 255) if mask is None else mask for mask in masks])
+    allows_all = np.full_like(given[0], 255)
+    host = np.stack([allows_all if mask is None else mask for mask in masks])
     packed = torch.from_numpy(host).to(scores.device, non_blocking=True).int()
     bits = torch.arange(256, device=scores.device)[:, None] >> torch.arange(8, device=scores.device) & 1
     added_by_byte = bits.float().log()  # [256, 8], of 0 and minus infinity

@@ -11,19 +11,22 @@ from tpinfer.options import Sampling
 
 
 class Penalties:
-    """One sequence's. A score gets its bias, is scaled if its token has been seen, and then has a shift added."""
+    """Follows one sequence. A score gets its bias, is scaled if its token has been seen, and then has a shift added."""
 
     def __init__(self, sampling: Sampling, prompt_ids: np.ndarray) -> None:
-        self.presence, self.frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0
+        self.presence = sampling.presence_penalty or 0.0
+        self.frequency = sampling.frequency_penalty or 0.0
         self.repetition = sampling.repetition_penalty or 1.0
         #: For each token that is touched: its place in the arrays, and its (bias, scale, shift).
         self.places: dict[int, int] = {}
-        self.token_ids, self.terms = array("q"), array("f")
+        self.token_ids = array("q")
+        self.terms = array("f")
         self.in_answer: set[int] = set()
         for token_id, bias in (sampling.logit_bias or {}).items():
             self.terms[self._place(token_id)] = bias
-        for token_id in np.unique(prompt_ids).tolist() if self.repetition != 1 else ():
-            self.terms[self._place(token_id) + 1] = self.repetition
+        if self.repetition != 1:
+            for token_id in np.unique(prompt_ids).tolist():
+                self.terms[self._place(token_id) + 1] = self.repetition
 
     @staticmethod
     def are_needed(sampling: Sampling) -> bool:
@@ -45,12 +48,12 @@ class Penalties:
 
 
 def apply_penalties(scores: Tensor, rows: Sequence[Penalties | None]) -> None:
-    """In place, on [rows, vocabulary]."""
-    touched = [(row, own) for row, own in enumerate(rows) if own and own.token_ids]
+    """Adjust `scores`, [rows, vocabulary], in place."""
+    touched = [(row, penalties) for row, penalties in enumerate(rows) if penalties and penalties.token_ids]
     if not touched:
         return
-    host_indices = np.concatenate([np.array(own.token_ids) + row * scores.shape[1] for row, own in touched])
-    host_terms = np.concatenate([np.array(own.terms) for _, own in touched]).reshape(-1, 3)
+    host_indices = np.concatenate([np.array(penalties.token_ids) + row * scores.shape[1] for row, penalties in touched])
+    host_terms = np.concatenate([np.array(penalties.terms) for _, penalties in touched]).reshape(-1, 3)
     indices, terms = (
         torch.from_numpy(host).to(scores.device, non_blocking=True) for host in (host_indices, host_terms)
     )

@@ -31,7 +31,9 @@ class Sampler:
         guide: Guide | None = None,
         processors: Sequence[Callable[..., Any]] = (),
     ) -> None:
-        self.sampling, self.guide, self.processors = sampling, guide, processors
+        self.sampling = sampling
+        self.guide = guide
+        self.processors = processors
         self.random = random.Random(f"{sampling.seed}/{sample}" if sample else sampling.seed)
         self.penalties = Penalties(sampling, prompt_ids) if Penalties.are_needed(sampling) else None
         self.token_ids: list[int] = prompt_ids.tolist() if processors else []
@@ -54,7 +56,7 @@ class Sampler:
             return None
 
     def process(self, scores: Tensor) -> None:
-        """In place, on [1, vocabulary]."""
+        """Run the logits processors on `scores`, [1, vocabulary], in place."""
         input_ids = torch.tensor([self.token_ids], device=scores.device)
         for processor in self.processors:
             try:
@@ -64,7 +66,8 @@ class Sampler:
 
     def num_candidates(self, vocab_size: int) -> int | None:
         """How many of the likeliest tokens it needs in order, which is 0 if it takes any. None if it is greedy."""
-        top_k, top_p = self.sampling.top_k or 0, self.sampling.top_p or 1.0
+        top_k = self.sampling.top_k or 0
+        top_p = self.sampling.top_p or 1.0
         if not self.sampling.temperature:
             return None
         if top_k > 0:
@@ -73,7 +76,7 @@ class Sampler:
 
 
 def sample(logits: Tensor, samplers: Sequence[Sampler], num_top: int = 0) -> Tensor:
-    """For each row: its token, that token's log-probability, and then `num_top` token ids and their log-probabilities.
+    """Return for each row a token and its log-probability, then `num_top` token ids and their log-probabilities.
 
     Log-probabilities are from before any adjustment. A NaN or infinite logit makes them NaN or infinite.
     """
@@ -108,7 +111,7 @@ def _sample(logits: Tensor, samplers: Sequence[Sampler], num_top: int) -> Tensor
 
 
 def _choose(scores: Tensor, samplers: Sequence[Sampler]) -> Tensor:
-    """Rows are grouped by their number of candidates, since a larger `topk` could break a tie another way."""
+    """Draw for the rows in groups with as many candidates, since a larger `topk` could break a tie another way."""
     groups = defaultdict(list)
     for row, sampler in enumerate(samplers):
         groups[sampler.num_candidates(scores.shape[1])].append(row)
@@ -125,8 +128,13 @@ def _draw(scores: Tensor, samplers: Sequence[Sampler], num_candidates: int | Non
     if num_candidates is None:
         return scores.argmax(1, keepdim=True)
     settings = [
-        (own.sampling.temperature, own.sampling.top_p or 1.0, own.sampling.min_p or 0.0, own.random.random())
-        for own in samplers
+        (
+            sampler.sampling.temperature,
+            sampler.sampling.top_p or 1.0,
+            sampler.sampling.min_p or 0.0,
+            sampler.random.random(),
+        )
+        for sampler in samplers
     ]
     columns = torch.tensor(settings, dtype=torch.float64).to(scores.device, non_blocking=True)
     temperature, top_p, min_p, uniform = columns.split(1, dim=1)  # each [rows, 1]

@@ -27,7 +27,7 @@ class CacheUpdate:
     page_copies: tuple[PageCopy, ...] = ()
     state_copies: tuple[StateCopy, ...] = ()
     freed_rows: tuple[int, ...] = ()
-    #: These come before the copies.
+    #: These are made before the copies.
     window_loans: tuple[Loan, ...] = ()
 
 
@@ -56,7 +56,7 @@ class PrefillBatch:
 
     @property
     def sampled_ids(self) -> dict[int, RequestId]:
-        """By row of the logits."""
+        """The sequence that each row of the logits belongs to."""
         return dict(enumerate(chunk.request_id for chunk in self.chunks if chunk.is_last))
 
 
@@ -79,6 +79,10 @@ class DecodeToken(NamedTuple):
         position = sequence.answer_position(length - 1)
         return cls(sequence.request_id, token_id, position, length, sequence.pages, sequence.row, state_row, depth)
 
+    @property
+    def is_draft(self) -> bool:
+        return self.depth > 0
+
 
 @dataclass(frozen=True)
 class DecodeBatch:
@@ -87,8 +91,8 @@ class DecodeBatch:
 
     @property
     def sampled_ids(self) -> dict[int, RequestId]:
-        """By row of the logits. A draft's row is sampled only once the draft is accepted."""
-        return {row: token.request_id for row, token in enumerate(self.tokens) if not token.depth}
+        """The sequence that each row of the logits belongs to. A draft's row is left out until it is accepted."""
+        return {row: token.request_id for row, token in enumerate(self.tokens) if not token.is_draft}
 
 
 Batch = PrefillBatch | DecodeBatch

@@ -12,14 +12,14 @@ ROOT = b""
 
 
 def block_hash(parent: bytes, keys: bytes) -> bytes:
-    """Names a prefix, by the name of the full pages before and the keys that follow them."""
+    """Name a prefix, by the name of the full pages before and the keys that follow them."""
     return hashlib.blake2b(parent + keys, digest_size=16).digest()
 
 
 def _common_keys(one: bytes, other: bytes) -> int:
     if one == other:
         return len(one) // KEY_BYTES
-    differing = (index for index, (own, others) in enumerate(zip(one, other)) if own != others)
+    differing = (index for index, (left, right) in enumerate(zip(one, other)) if left != right)
     return next(differing, min(len(one), len(other))) // KEY_BYTES
 
 
@@ -48,7 +48,9 @@ class PagePool:
         return len(self.empty) + len(self.cached)
 
     def resize(self, num_pages: int) -> None:
-        """Pages that go must have no holder."""
+        """Add pages or drop the last ones, which must have no holder."""
+        if num_pages == self.num_pages:
+            return
         for page in range(num_pages, self.num_pages):
             self._forget(page)
             self.cached.pop(page, None)
@@ -68,7 +70,7 @@ class PagePool:
         self.ref_counts[page] += 1
 
     def release(self, pages: tuple[int, ...]) -> None:
-        """The last page becomes the first to be evicted, since the others are of use without it."""
+        """Drop a hold on each page. The last will be evicted first, since the others are of use without it."""
         for page in reversed(pages):
             self.ref_counts[page] -= 1
             if self.ref_counts[page]:
@@ -85,15 +87,16 @@ class PagePool:
         insort(self.children.setdefault(parent, []), (keys, page))
 
     def find(self, parent: bytes, keys: bytes) -> tuple[int, int]:
-        """How many of `keys` the best page after that prefix starts with, and that page."""
+        """Find the page after that prefix which starts with most of `keys`. Returns how many, and the page."""
         siblings = self.children.get(parent, [])
         index = bisect_left(siblings, (keys, 0))
         neighbours = siblings[max(0, index - 1) : index + 1]
-        matches = [(_common_keys(keys, own), page) for own, page in neighbours]
+        matches = [(_common_keys(keys, page_keys), page) for page_keys, page in neighbours]
         return max(matches, default=(0, 0))
 
     def _forget(self, page: int) -> None:
-        if content := self.contents.pop(page, None):
+        content = self.contents.pop(page, None)
+        if content:
             siblings = self.children[content.parent]
             del siblings[bisect_left(siblings, (content.keys, page))]
             if not siblings:
@@ -122,7 +125,10 @@ class StateCheckpoints:
         return [checkpoint for checkpoint in self.rows.values() if checkpoint]
 
     def allocate(self) -> int:
-        """A video costs far more to read again than text, so states after media may keep up to half of the rows."""
+        """Take the least recently used row.
+
+        A video costs far more to read again than text, so states after media may keep up to half of the rows.
+        """
         after_media = [checkpoint.row for checkpoint in reversed(self.saved) if checkpoint.ends_media]
         spared = after_media[: len(self.rows) // 2]
         row = next(row for row in self.rows if row not in spared)

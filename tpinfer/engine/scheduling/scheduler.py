@@ -1,9 +1,11 @@
-"""Which tokens the next step runs. Every rank runs it alike, and it uses no torch."""
+"""Decides which tokens the next step runs. Every rank of the first stage runs it on the same requests."""
 
 import itertools
 import math
-from bisect import insort
+from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Container, Iterator
+from operator import attrgetter
 
 import numpy as np
 
@@ -11,26 +13,35 @@ from tpinfer.engine.scheduling.batches import Batch, Chunk, DecodeBatch, DecodeT
 from tpinfer.engine.scheduling.cache_manager import CacheManager, Prefix
 from tpinfer.engine.scheduling.sequence import RequestId, Sequence
 
-#: A prompt waits a step for another that is computing this much of its text, or any of its media.
+#: A prompt waits for another that is computing this much of its text, or any of its media.
 WORTH_WAITING_TOKENS = 32
+#: A request whose samples hold half of the rows, and at least this many, gives one up to a request that has none.
+FEWEST_ROWS_TO_SHARE = 4
+
+by_arrival = attrgetter("arrival")
 
 
 class Scheduler:
     """First come, first served. Prefill and decode steps take turns, so a long prompt does not hold up answers.
 
-    When pages run out, the youngest sequence is preempted: it gives its pages back, and is computed again later.
+    A sequence that is waiting for the vision tower is passed over, and the others go on. When pages run out, the
+    youngest sequence is preempted: it gives its pages back, and is computed again later.
 
     A pipeline has several batches under way. Each stage runs them in order, so a batch counts as computed as soon as
-    it leaves the first, and only a sequence that needs a sampled token has to wait for it to come back.
+    it leaves the first. Only a sequence that needs a sampled token has to wait for its batch to come back.
     """
 
     def __init__(self, cache: CacheManager, max_num_batched_tokens: int, num_stages: int = 1) -> None:
-        self.cache, self.max_num_batched_tokens, self.num_stages = cache, max_num_batched_tokens, num_stages
-        self.decode_steps = itertools.count(1)
+        self.cache = cache
+        self.max_num_batched_tokens = max_num_batched_tokens
+        self.num_stages = num_stages
         self.sequences: dict[RequestId, Sequence] = {}
-        self.waiting: list[Sequence] = []  # both oldest first
-        self.running: list[Sequence] = []
+        self.waiting: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # oldest first
+        #: The sequences that the latest call of `schedule` started.
+        self.admitted: list[Sequence] = []
         self.arrivals = itertools.count()
+        self.decode_steps = itertools.count(1)
         self.decode_is_due = False
         self.num_preemptions = 0
 
@@ -39,35 +50,39 @@ class Scheduler:
         self.sequences[sequence.request_id] = sequence
         self.waiting.append(sequence)
 
-    def remove(self, request_id: RequestId, save_state: bool = True) -> None:
-        sequence = self.sequences.pop(request_id)
-        if sequence in self.running:
+    def remove(self, sample_id: RequestId, save_state: bool = True) -> None:
+        sequence = self.sequences.pop(sample_id)
+        if sequence.is_running:
             self.running.remove(sequence)
             self.cache.release(sequence, save_state)
         else:
-            self.waiting.remove(sequence)
+            self._stop_waiting(sequence)
 
     def preempt(self, sequence: Sequence, save_state: bool = True) -> None:
         self.running.remove(sequence)
         self.cache.release(sequence, save_state)
         # Its answer may hold a media placeholder's token, which must not meet another prompt's features.
         sequence.prefills_alone = True
-        insort(self.waiting, sequence, key=lambda own: own.arrival)
+        insort(self.waiting, sequence, key=by_arrival)
         self.num_preemptions += 1
 
     def restart(self) -> None:
-        """After batches that were committed have turned out not to have run."""
+        """Compute every running sequence again, after batches that were committed have turned out not to have run."""
         for sequence in list(self.running):
             self.preempt(sequence, save_state=False)
         for sequence in self.waiting:
             sequence.awaits_token = False
         self.cache.forget_all()
 
-    def schedule(self) -> Batch | None:
+    def schedule(self, room_for_pieces: int) -> Batch | None:
+        """Return the next batch. Prompts with media are started only while the vision tower has room for pieces."""
+        self.admitted = []
+        self._share_rows()
+        batch: Batch | None
         if self.decode_is_due:
-            batch = self._decode_batch() or self._prefill_batch()
+            batch = self._decode_batch() or self._prefill_batch(room_for_pieces)
         else:
-            batch = self._prefill_batch() or self._decode_batch()
+            batch = self._prefill_batch(room_for_pieces) or self._decode_batch()
         self.decode_is_due = isinstance(batch, PrefillBatch)
         return batch
 
@@ -77,66 +92,84 @@ class Scheduler:
             for chunk in batch.chunks:
                 self.cache.advance(self.sequences[chunk.request_id], chunk.stop, chunk.checkpoint_row)
         else:
-            for token in (own for own in batch.tokens if not own.depth):
-                self.cache.advance(self.sequences[token.request_id], token.length)
-        for request_id in batch.sampled_ids.values():
-            self.sequences[request_id].awaits_token = True
+            for token in batch.tokens:
+                if not token.is_draft:
+                    self.cache.advance(self.sequences[token.request_id], token.length)
+        for sample_id in batch.sampled_ids.values():
+            self.sequences[sample_id].awaits_token = True
+
+    # Drafts
 
     def accept_drafts(self, batch: Batch, sampled_rows: Container[int]) -> dict[int, RequestId]:
-        """After tokens were drawn from those rows. A draft that was drawn is computed, and its row is sampled next."""
-        accepted, tokens = {}, batch.tokens if isinstance(batch, DecodeBatch) else ()
-        for row, draft in enumerate(tokens[1:]):
-            if draft.depth and row in sampled_rows and self._was_drawn(draft):
-                self.cache.accept_draft(self.sequences[draft.request_id], draft.state_row)
-                accepted[row + 1] = draft.request_id
+        """Accept each draft that equals the token just drawn from the row before it. Returns the accepted rows."""
+        accepted: dict[int, RequestId] = {}
+        if not isinstance(batch, DecodeBatch):
+            return accepted
+        for row, token in enumerate(batch.tokens):
+            if token.is_draft and row - 1 in sampled_rows and self._was_drawn(token):
+                self.cache.accept_draft(self.sequences[token.request_id], token.state_row)
+                accepted[row] = token.request_id
         return accepted
 
     def release_drafts(self, batch: Batch) -> None:
         if isinstance(batch, DecodeBatch):
-            self.cache.free_draft_rows += [token.state_row for token in batch.tokens if token.depth]
+            self.cache.free_draft_rows += [token.state_row for token in batch.tokens if token.is_draft]
 
     def _was_drawn(self, draft: DecodeToken) -> bool:
-        """And its sequence has neither ended nor been preempted."""
+        """False too if the draft's sequence has ended or been preempted."""
         sequence = self.sequences.get(draft.request_id)
         return sequence is not None and sequence.is_decoding and sequence.token_ids[-1] == draft.token_id
 
-    def _decode_group(self) -> list[Sequence]:
-        """Oldest first. The answers are divided so that every stage has some, and the longest idle go first."""
-        size = math.ceil(sum(not sequence.is_prefilling for sequence in self.running) / self.num_stages)
-        ready = [sequence for sequence in self.running if sequence.is_decoding]
-        group = sorted(ready, key=lambda own: own.last_decode_step)[:size]
-        return sorted(group, key=lambda own: own.arrival)
+    # Decoding
 
     def _decode_batch(self) -> DecodeBatch | None:
         # An older sequence can preempt a younger one. Drafts get only the pages that are left after that.
-        sequences = [own for own in self._decode_group() if own.is_decoding and self._make_slot(own)]
-        tokens, step = [], next(self.decode_steps)
+        sequences = [sequence for sequence in self._decode_group() if sequence.is_running and self._make_slot(sequence)]
+        step = next(self.decode_steps)
+        tokens = []
         for sequence in sequences:
             sequence.last_decode_step = step
-            state_rows = [sequence.row, *self.cache.make_room_for_drafts(sequence, self.running)]
-            self.cache.schedule(sequence, len(sequence) + len(state_rows) - 1, self.running)
-            for depth, (token_id, row) in enumerate(zip([sequence.token_ids[-1], *sequence.drafts], state_rows)):
-                tokens.append(DecodeToken.of(sequence, token_id, len(sequence) + depth, row, depth))
+            length = len(sequence)
+            draft_rows = self.cache.make_room_for_drafts(sequence)
+            self.cache.schedule(sequence, length + len(draft_rows), self.running)
+            tokens.append(DecodeToken.of(sequence, sequence.token_ids[-1], length, sequence.row))
+            for depth, (token_id, row) in enumerate(zip(sequence.drafts, draft_rows), 1):
+                tokens.append(DecodeToken.of(sequence, token_id, length + depth, row, depth))
         return DecodeBatch(self.cache.take_update(), tuple(tokens)) if tokens else None
 
+    def _decode_group(self) -> list[Sequence]:
+        """Return the sequences to decode, oldest first. With stages, each takes a share, the longest idle first."""
+        ready = [sequence for sequence in self.running if sequence.is_decoding]
+        if self.num_stages == 1:
+            return ready
+        num_answering = sum(not sequence.is_prefilling for sequence in self.running)
+        ready.sort(key=attrgetter("last_decode_step"))
+        return sorted(ready[: math.ceil(num_answering / self.num_stages)], key=by_arrival)
+
     def _make_slot(self, sequence: Sequence) -> bool:
-        """False if the sequence is itself the youngest, and had to go."""
-        while not self.cache.extend(sequence, self.running):
+        """Preempt until there is a slot for its latest token. False if it is itself the youngest, and had to go."""
+        while not self.cache.extend(sequence):
             youngest = self.running[-1]
             self.preempt(youngest)
             if youngest is sequence:
                 return False
         return True
 
-    def _prefill_batch(self) -> PrefillBatch | None:
+    # Prefill
+
+    def _prefill_batch(self, room_for_pieces: int) -> PrefillBatch | None:
         chunks: list[Chunk] = []
         budget = self.max_num_batched_tokens
-        for sequence in self._prefilling():
-            if chunks and sequence.prefills_alone:
-                break
+        begun = [sequence for sequence in self.running if sequence.is_prefilling]
+        for sequence in itertools.chain(begun, self._admit_waiting(room_for_pieces)):
             start = sequence.num_computed_tokens
             end = sequence.num_prompt_tokens if start < sequence.num_prompt_tokens else len(sequence)
-            stop = sequence.chunk_end(start, min(end, start + budget))
+            ready_end = min(end, sequence.num_ready_tokens) if sequence.needs_features else end
+            if ready_end <= start:
+                continue
+            if chunks and sequence.prefills_alone:
+                break
+            stop = sequence.chunk_end(start, min(ready_end, start + budget))
             self.cache.schedule(sequence, stop, self.running)
             chunks += self._chunks(sequence, start, stop)
             budget -= stop - start
@@ -144,38 +177,8 @@ class Scheduler:
                 break
         return PrefillBatch(self.cache.take_update(), tuple(chunks)) if chunks else None
 
-    def _prefilling(self) -> Iterator[Sequence]:
-        """Those that have begun, and then waiting ones, each admitted when it is asked for."""
-        yield from [sequence for sequence in self.running if sequence.is_prefilling]
-        while self.waiting and self._admit(self.waiting[0]):
-            sequence = self.waiting.pop(0)
-            insort(self.running, sequence, key=lambda own: own.arrival)
-            if sequence.is_prefilling:
-                yield sequence
-
-    def _admit(self, sequence: Sequence) -> bool:
-        if not self.cache.free_rows or sequence.awaits_token:
-            return False
-        if not self.running:
-            self.cache.shrink_for(sequence)
-        prefix = self.cache.find_prefix(sequence)
-        if self._will_be_cached(sequence, prefix) or not self.cache.admit(sequence, prefix, self.running):
-            return False
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = prefix.num_tokens
-        return True
-
-    def _will_be_cached(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Whether a running sequence is about to compute much that this one could then reuse."""
-        for other in self.running if self.cache.shares_prefixes else ():
-            if other.is_prefilling:
-                gained = sequence.cache_keys[prefix.num_tokens : sequence.common_prefix(other)]
-                if len(gained) >= WORTH_WAITING_TOKENS or min(gained, default=0) < 0:
-                    return True
-        return False
-
     def _chunks(self, sequence: Sequence, start: int, stop: int) -> Iterator[Chunk]:
-        """Cut wherever its recurrent state is to be saved."""
+        """Yield those tokens, cut wherever the sequence's recurrent state is to be saved."""
         cuts = [point for point in sequence.checkpoint_at if start < point < stop]
         for first, end in itertools.pairwise([start, *cuts, stop]):
             yield Chunk(
@@ -190,3 +193,78 @@ class Scheduler:
                 checkpoint_row=self.cache.checkpoints.allocate() if end in sequence.checkpoint_at else None,
                 is_last=end == len(sequence),
             )
+
+    # Admission
+
+    def _admit_waiting(self, room_for_pieces: int) -> Iterator[Sequence]:
+        """Start waiting sequences in their order, each when it is asked for, and yield those that need prefill."""
+        is_tower_full = False
+        for sequence in list(self.waiting):
+            if not self.cache.free_rows or sequence.awaits_token:
+                return
+            if (is_tower_full and sequence.media) or self._still_awaits_prefix(sequence):
+                continue
+            if not self.cache.fit_pool_to(sequence, self.running):
+                return
+            prefix = self.cache.find_prefix(sequence)
+            sequence.awaited_prefix = self._prefix_worth_awaiting(sequence, prefix)
+            if sequence.awaited_prefix:
+                continue
+            if prefix.num_tokens < sequence.media.stop and room_for_pieces <= 0:
+                is_tower_full = True
+                continue
+            if not self.cache.admit(sequence, prefix, self.running):
+                return
+            self._start(sequence)
+            if sequence.needs_features:
+                room_for_pieces -= sequence.num_pieces
+            if sequence.is_prefilling:
+                yield sequence
+
+    def _start(self, sequence: Sequence) -> None:
+        self._stop_waiting(sequence)
+        insort(self.running, sequence, key=by_arrival)
+        self.admitted.append(sequence)
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        del self.waiting[bisect_left(self.waiting, sequence.arrival, key=by_arrival)]
+
+    def _prefix_worth_awaiting(self, sequence: Sequence, prefix: Prefix) -> tuple[Sequence, int] | None:
+        """Find a running sequence that is about to compute much that this one could then reuse."""
+        if not self.cache.shares_prefixes:
+            return None
+        for other in self.running:
+            if not other.is_prefilling:
+                continue
+            num_shared = sequence.common_prefix(other)
+            gained = np.array(sequence.cache_keys[prefix.num_tokens : num_shared])
+            # Shared text is not worth waiting for another request's frames, which may be slow to decode.
+            gains_text = len(gained) >= WORTH_WAITING_TOKENS and not other.needs_features
+            if gains_text or (gained < 0).any():
+                return other, num_shared
+        return None
+
+    def _still_awaits_prefix(self, sequence: Sequence) -> bool:
+        if not sequence.awaited_prefix:
+            return False
+        other, num_shared = sequence.awaited_prefix
+        return other.is_running and other.is_prefilling and other.num_computed_tokens < num_shared
+
+    def _share_rows(self) -> None:
+        """Keep a request with many samples from shutting the others out, by trading its newest row for their turn."""
+        if self.cache.free_rows or not self.waiting:
+            return
+        rows_by_request = Counter(sequence.request_id[:2] for sequence in self.running)
+        [(largest, num_rows)] = rows_by_request.most_common(1)
+        if num_rows < max(FEWEST_ROWS_TO_SHARE, self.cache.max_num_seqs / 2):
+            return
+        newest = next(sequence for sequence in reversed(self.running) if sequence.request_id[:2] == largest)
+        newcomer = next((sequence for sequence in self.waiting if sequence.request_id[:2] not in rows_by_request), None)
+        if newcomer is None or newcomer.arrival < newest.arrival:
+            return
+        self._stop_waiting(newcomer)
+        newcomer.arrival, newest.arrival = newest.arrival, newcomer.arrival
+        insort(self.waiting, newcomer, key=by_arrival)
+        self.preempt(newest)

@@ -1,5 +1,6 @@
-"""A request as the scheduler sees it: its tokens so far, and its place in the cache."""
+"""One sample of a request as the scheduler sees it: its tokens so far, and its place in the cache."""
 
+import copy
 from array import array
 from typing import NamedTuple
 
@@ -10,10 +11,22 @@ from tpinfer.engine.scheduling.page_pool import ROOT, block_hash
 
 class RequestId(NamedTuple):
     call: int
-    #: Within that call.
+    #: Counts the requests of that call.
     number: int
-    #: The core makes a sequence for each of a request's `n` samples.
+    #: Counts the request's `n` samples, each of which is a sequence. The request itself goes by its first.
     sample: int = 0
+
+    def with_sample(self, sample: int) -> "RequestId":
+        return RequestId(self.call, self.number, sample)
+
+
+class PoolNeeds(NamedTuple):
+    """The sizes of the pool, in tokens, between which a request can run."""
+
+    #: Its prompt and its planned answer.
+    fewest: int
+    #: A larger pool would leave no memory for its activations.
+    most: int
 
 
 class Sequence:
@@ -23,48 +36,67 @@ class Sequence:
         token_ids: np.ndarray,
         cache_keys: np.ndarray,
         positions: np.ndarray,
-        num_slots: int,
-        kv_capacity: int,
+        pool_needs: PoolNeeds,
         page_size: int,
+        num_pieces: int = 0,
         keeps_media_whole: bool = False,
     ) -> None:
         """`cache_keys` are the tokens, with a negative number that identifies the media for each placeholder.
 
-        `positions` is [axes, tokens]. The pool needs at least `num_slots` tokens, and may have at most `kv_capacity`.
+        `positions` is [axes, tokens]. `num_pieces` counts what the vision tower has to encode for the prompt.
         """
-        self.request_id, self.page_size = request_id, page_size
-        self.num_slots, self.kv_capacity, self.keeps_media_whole = num_slots, kv_capacity, keeps_media_whole
+        self.request_id = request_id
+        self.pool_needs = pool_needs
+        self.page_size = page_size
+        self.num_pieces = num_pieces
+        self.keeps_media_whole = keeps_media_whole
         self.token_ids = array("q", token_ids.astype(np.int64).tobytes())
         self.cache_keys = array("q", cache_keys.astype(np.int64).tobytes())
+        self.block_hashes = [ROOT]  # of the first 0, 1, 2 ... full pages
         self.num_prompt_tokens = len(token_ids)
         self.prompt_positions = positions
         self.first_answer_position = int(positions.max()) + 1
         # After a long video, an answer's positions can jump ahead of those that the same text gets in a later prompt.
         jump = self.first_answer_position - int(positions[:, -1].max()) - 1
         self.answer_key_offset = jump << 32
-        self.block_hashes = [ROOT]  # of the first 0, 1, 2 ... full pages
-        media = np.flatnonzero(cache_keys < 0)
-        self.media = range(int(media[0]), int(media[-1]) + 1) if len(media) else range(0)
+        placeholders = np.flatnonzero(cache_keys < 0)
+        #: From its first placeholder to its last.
+        self.media = range(int(placeholders[0]), int(placeholders[-1]) + 1) if len(placeholders) else range(0)
 
-        # The scheduler's.
+        # The rest belongs to the scheduler.
         self.arrival = 0
+        #: Its row in the page tables and the recurrent states, or -1 while it waits.
         self.row = -1
         self.pages: tuple[int, ...] = ()
-        self.num_computed_tokens = self.num_scheduled_tokens = 0
-        #: Prompt tokens that were found in the cache, when it first ran.
+        self.num_computed_tokens = 0
+        self.num_scheduled_tokens = 0
+        #: While it needs features, how far it may be prefilled. The vision tower sets this before each step.
+        self.num_ready_tokens = 0
+        #: The prompt tokens that were found in the cache when it first ran.
         self.num_cached_tokens: int | None = None
-        #: Token counts after which its recurrent state is to be saved.
+        #: The token counts after which its recurrent state is to be saved.
         self.checkpoint_at: list[int] = []
+        #: A running sequence that is about to compute this one's first tokens, and how many of them.
+        self.awaited_prefix: tuple[Sequence, int] | None = None
         self.prefills_alone = False
         #: Whether its last token is in a batch that has not come back with the next one.
         self.awaits_token = False
-        #: Decode steps are numbered.
         self.last_decode_step = 0
         #: Guesses at its next tokens.
         self.drafts: list[int] = []
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    def fork(self, sample: int) -> "Sequence":
+        """Return another sample of this new sequence. They share the prompt's arrays until they have an answer."""
+        forked = copy.copy(self)
+        forked.request_id = self.request_id.with_sample(sample)
+        return forked
+
+    @property
+    def is_running(self) -> bool:
+        return self.row >= 0
 
     @property
     def is_decoding(self) -> bool:
@@ -74,39 +106,50 @@ class Sequence:
     def is_prefilling(self) -> bool:
         return not self.is_decoding and not self.awaits_token
 
+    @property
+    def needs_features(self) -> bool:
+        """Whether some of its placeholders are still to be computed."""
+        return self.num_computed_tokens < self.media.stop
+
     def append(self, token_id: int) -> None:
-        self.awaits_token, self.drafts = False, []
+        if len(self) == self.num_prompt_tokens:  # its forks may share these
+            self.token_ids = self.token_ids[:]
+            self.cache_keys = self.cache_keys[:]
+            self.block_hashes = self.block_hashes[:]
         self.token_ids.append(token_id)
         self.cache_keys.append(token_id + self.answer_key_offset)
+        self.awaits_token = False
+        self.drafts = []
 
     def chunk_end(self, start: int, stop: int) -> int:
-        """`stop`, or if that would cut a picture which has to stay whole, its start or else its end."""
+        """Return `stop`. If that would cut a picture which has to stay whole, return its start, or else its end."""
         keys = self.cache_keys
         if not self.keeps_media_whole or stop == len(self) or keys[stop] >= 0:
             return stop
-        if before := next((index + 1 for index in reversed(range(start, stop)) if keys[index] >= 0), None):
-            return before
+        for index in reversed(range(start, stop)):
+            if keys[index] >= 0:
+                return index + 1
         return next((index for index in range(stop, len(self)) if keys[index] >= 0), len(self))
 
     def answer_position(self, index: int) -> int:
         return self.first_answer_position + index - self.num_prompt_tokens
 
     def positions(self, start: int, stop: int) -> np.ndarray:
-        """[axes, tokens], for tokens that are all in the prompt or all in the answer."""
+        """Return [axes, tokens], for tokens that are all in the prompt or all in the answer."""
         if start < self.num_prompt_tokens:
             return self.prompt_positions[:, start:stop]
         answer = np.arange(self.answer_position(start), self.answer_position(stop))
         return np.tile(answer, (len(self.prompt_positions), 1))
 
     def page_keys(self, index: int, stop: int) -> bytes:
-        """The keys in one of its pages, as far as token `stop`."""
+        """Return the keys in one of its pages, as far as token `stop`."""
         start = index * self.page_size
         return self.cache_keys[start : min(start + self.page_size, stop)].tobytes()
 
     def parent_hash(self, index: int) -> bytes:
-        """Of the pages before that one."""
-        for full in range(len(self.block_hashes) - 1, index):
-            self.block_hashes.append(block_hash(self.block_hashes[full], self.page_keys(full, len(self))))
+        """Return the hash of the pages before that one."""
+        for page in range(len(self.block_hashes) - 1, index):
+            self.block_hashes.append(block_hash(self.block_hashes[page], self.page_keys(page, len(self))))
         return self.block_hashes[index]
 
     def prefix_hash(self, num_tokens: int) -> bytes:

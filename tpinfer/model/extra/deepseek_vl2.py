@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForImageTextToText, SiglipVisionConfig
+from transformers import AutoModel, AutoModelForImageTextToText, PreTrainedConfig, SiglipVisionConfig
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Chunk, WeightConverter, WeightRenaming
 from transformers.modeling_outputs import BaseModelOutputWithPooling
@@ -54,7 +54,8 @@ class DeepseekVL2Config(DeepseekVLConfig):
 
 def translated_config(raw: dict[str, Any]) -> DeepseekVL2Config:
     """From a config.json as DeepSeek wrote it, which leaves out whatever has its default value."""
-    text, tower = dict(raw["language_config"]), raw["vision_config"]
+    text = dict(raw["language_config"])
+    tower = raw["vision_config"]
     is_tiny = not text.pop("use_mla", True) and "siglip" in tower.get("model_name", "siglip")
     if not is_tiny or (raw.get("tile_tag", "2D"), raw.get("global_view_pos", "head")) != ("2D", "head"):
         raise InputError("Of the models of type deepseek_vl_v2, tpinfer runs only those built as DeepSeek-VL2-tiny is.")
@@ -98,7 +99,8 @@ class Projector(nn.Module):
     def __init__(self, tower_width: int, width: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(tower_width * MERGE**2, width), nn.GELU(), nn.Linear(width, width))
-        self.row_end, self.view_end = nn.Parameter(torch.empty(width)), nn.Parameter(torch.empty(width))
+        self.row_end = nn.Parameter(torch.empty(width))
+        self.view_end = nn.Parameter(torch.empty(width))
 
     def forward(self, patches: Tensor, columns: int) -> Tensor:
         """patches: [1 + tiles, side, side, width], the whole picture first. Returns [tokens, hidden]."""
@@ -117,10 +119,11 @@ class DeepseekVL2ForConditionalGeneration(DeepseekVLForConditionalGeneration):
     config_class = DeepseekVL2Config
     _keys_to_ignore_on_load_unexpected = [r"^vision\.attn_pool\."]  # noqa: RUF012
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         base: DeepseekVLModel = self.model
-        tower_width, embeddings = config.vision_config.hidden_size, base.vision_model.embeddings
+        tower_width = config.vision_config.hidden_size
+        embeddings = base.vision_model.embeddings
         embeddings.position_embedding = _Positions(embeddings.num_patches, tower_width)
         base.aligner = Projector(tower_width, config.text_config.hidden_size)
         base.get_image_features = partial(_image_features, base)

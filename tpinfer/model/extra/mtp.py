@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from tpinfer.errors import InputError
 
@@ -19,7 +20,8 @@ class MtpHead(nn.Module):
     def __init__(self, decoder: Any) -> None:
         super().__init__()
         config = copy.deepcopy(decoder.config)
-        width, index = config.hidden_size, config.num_hidden_layers
+        width = config.hidden_size
+        index = config.num_hidden_layers
         config.layer_types = [*config.layer_types, "full_attention"]
         config.num_hidden_layers += 1
         norms = (type(decoder.norm)(width, eps=config.rms_norm_eps) for _ in range(3))
@@ -32,8 +34,8 @@ class MtpHead(nn.Module):
         return self.norm(self.layers[0](self.fc(both), position_embeddings=position_embeddings, cache=cache))
 
 
-def add_head(model: Any, dtype: torch.dtype) -> None:
-    """Without weights."""
+def add_head(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Add the head to a model, without weights."""
     text = model.config.get_text_config()
     if not text.model_type.startswith("qwen3_5") or getattr(text, "mtp_num_hidden_layers", 0) != 1:
         raise InputError("--speculate mtp needs the head that Qwen3.5's checkpoints have. Any model can take ngram.")
@@ -45,15 +47,15 @@ def is_in_head(name: str) -> bool:
     return name.startswith(f"{NAME}.")
 
 
-def _decoder_and_head(model: Any) -> list[Any]:
-    return [model.get_decoder(), *(own for own in model.children() if isinstance(own, MtpHead))]
+def _decoder_and_head(model: PreTrainedModel) -> list[Any]:
+    return [model.get_decoder(), *(child for child in model.children() if isinstance(child, MtpHead))]
 
 
-def language_modules(model: Any) -> Iterator[Any]:
-    """The decoder's, and then any head's."""
+def language_modules(model: PreTrainedModel) -> Iterator[Any]:
+    """Yield the decoder's modules, and then those of any drafting head."""
     for root in _decoder_and_head(model):
         yield from root.modules()
 
 
-def layer_stacks(model: Any) -> list[Any]:
-    return [own for own in _decoder_and_head(model) if hasattr(own, "layers") and hasattr(own, "norm")]
+def layer_stacks(model: PreTrainedModel) -> list[Any]:
+    return [root for root in _decoder_and_head(model) if hasattr(root, "layers") and hasattr(root, "norm")]

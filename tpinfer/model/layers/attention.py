@@ -1,7 +1,6 @@
 """Causal attention, cut at whole heads, with its keys and values in pages."""
 
 import copy
-import math
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,12 +9,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from tpinfer.distributed.communicator import Communicator
-from tpinfer.kernels.attention import BLOCK, Attending, HeadSteps, Paging, as_cached, from_cached, read_pages
-from tpinfer.model.cache import PAGE_SIZE, LayerCacheSpec
-from tpinfer.model.forward_context import ForwardContext, Span
+from tpinfer.kernels.attention import BLOCK, Attending, HeadSteps, Paging, as_cached
+from tpinfer.model.cache import LayerCacheSpec
+from tpinfer.model.coupling import internals, trials
+from tpinfer.model.coupling.layer import Layer
+from tpinfer.model.forward_context import ForwardContext
 from tpinfer.model.layers.base import (
     LayerKind,
     ModulePlan,
@@ -25,12 +26,14 @@ from tpinfer.model.layers.base import (
     refuse_to_cut,
     row_parallel_child,
 )
-from tpinfer.model.layers.divided_context import attend_together, whole_context
-from tpinfer.model.partition import Block, Sharding, Share
-from tpinfer.model.patching import internals, trials
+from tpinfer.model.layers.divided_context import attend_together
+from tpinfer.model.partition import Block, Shard, Sharding
 
 #: The name under which Transformers finds `_attend` and `_window`.
 IMPLEMENTATION = "tpinfer"
+#: What a layer may pass to its attention, beyond what `_attend` names, that does not change the result. A window
+#: arrives as the mask, and dropout is off.
+HARMLESS_ARGUMENTS = frozenset({"dropout", "sliding_window", "position_ids"}) | internals.BOOKKEEPING_ARGUMENTS
 #: Names in a module's code that show it to do more than the paged kernels do.
 UNPAGED = {
     "s_aux": "sinks",
@@ -45,10 +48,10 @@ class Attention(LayerKind):
     label = "attention"
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
 
-    def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
+    def recognises(self, module: Layer, plan: ModulePlan) -> bool:
         return bool(plan) and hasattr(module, "is_causal")
 
-    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+    def cut(self, name: str, module: Layer, plan: ModulePlan) -> Block:
         out = row_parallel_child(name, module, plan)
         if not module.is_causal or not hasattr(module, "head_dim") or not {"q_proj", "qkv_proj"} & plan.keys():
             refuse_to_cut(name, module, "it is not causal attention with a q_proj or a qkv_proj")
@@ -75,8 +78,9 @@ class Attention(LayerKind):
         refuse_unknown_parameters(name, module, shardings, whole)
         return Block("attention", name, heads, kv_heads, tuple(shardings), f"{name}.{out}")
 
-    def resize(self, module: Any, share: Share) -> None:
-        heads, kv_heads = len(share.units), len(share.groups)
+    def resize(self, module: Layer, shard: Shard) -> None:
+        heads = len(shard.units)
+        kv_heads = len(shard.groups)
         sizes = {
             "num_heads": heads,
             "num_attention_heads": heads,
@@ -91,16 +95,16 @@ class Attention(LayerKind):
             module.config = copy.copy(module.config)
             module.config.num_attention_heads = heads
 
-    def join_ranks(self, module: Any, share: Share, tp: Communicator) -> None:
-        for child in [own for own in ("q_norm", "k_norm") if f"{share.block.module}.{own}.weight" in share.cuts()]:
-            norm = getattr(module, child)
-            if norm.weight.ndim == 1:
-                own, count = (
-                    (share.units, share.block.units) if child == "q_norm" else (share.groups, share.block.groups)
-                )
-                norm.forward = partial(_norm_across_ranks, norm.forward, trials.norm_epsilon(norm), own, count, tp)
+    def join_ranks(self, module: Layer, shard: Shard, tp: Communicator) -> None:
+        heads = {"q_norm": (shard.units, shard.block.units), "k_norm": (shard.groups, shard.block.groups)}
+        for child, (held_heads, num_heads) in heads.items():
+            is_cut = f"{shard.block.module}.{child}.weight" in shard.cuts()
+            norm = getattr(module, child, None)
+            if norm and is_cut and norm.weight.ndim == 1:
+                eps = trials.norm_epsilon(norm)
+                norm.forward = partial(_norm_across_ranks, norm.forward, eps, held_heads, num_heads, tp)
 
-    def paging_obstacle(self, module: Any, text_config: Any) -> str | None:
+    def paging_obstacle(self, module: Layer, text_config: PreTrainedConfig) -> str | None:
         used = internals.names_used(module)
         if getattr(text_config, "num_kv_shared_layers", 0):
             return "layers that share a cache"
@@ -110,38 +114,39 @@ class Attention(LayerKind):
             return "norms that span heads"
         return next((f"attention with {what}" for name, what in UNPAGED.items() if name in used), None)
 
-    def remark(self, text_config: Any) -> str | None:
+    def remark(self, text_config: PreTrainedConfig) -> str | None:
         slides = "sliding_attention" in (getattr(text_config, "layer_types", None) or ())
         if slides or getattr(text_config, "attn_logit_softcapping", None):
             return "Prefill with a sliding window or a soft cap goes block by block, more slowly than fused attention."
         return None
 
-    def cache_spec(self, module: Any, share: Share, dtype: torch.dtype) -> LayerCacheSpec:
+    def cache_spec(self, module: Layer, shard: Shard, dtype: torch.dtype) -> LayerCacheSpec:
         has_keys = hasattr(module, "k_proj") or hasattr(module, "qkv_proj")
-        return LayerCacheSpec(len(share.groups) if has_keys else 0, module.head_dim)
+        return LayerCacheSpec(len(shard.groups) if has_keys else 0, module.head_dim)
 
-    def head_dim(self, module: Any) -> int:
+    def head_dim(self, module: Layer) -> int:
         return int(module.head_dim)
 
-    def use_cache(self, module: Any, context: ForwardContext) -> None:
+    def use_cache(self, module: Layer, context: ForwardContext) -> None:
         internals.set_attention(module.config, IMPLEMENTATION)
         module.forward_context = context
 
-    def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
-        kv_width = len(share.groups) * self.head_dim(module)
+    def activation_bytes(self, module: Layer, shard: Shard, work: Workload) -> int:
+        kv_width = len(shard.groups) * self.head_dim(module)
         per_feature = 4 * work.itemsize if work.cuda else 3 * work.itemsize + 12  # float32 copies on CPU
-        projections = work.tokens * (local_width(share) + kv_width) * per_feature
+        projections = work.tokens * (local_width(shard) + kv_width) * per_feature
         gathered_pages = 2 * work.context_copies * work.context_tokens * kv_width * work.itemsize
         window = getattr(work.text_config, "sliding_window", None) or work.context_tokens
         is_masked = window < work.context_tokens or getattr(work.text_config, "attn_logit_softcapping", None)
-        scores = 3 * 4 * work.tokens * len(share.units) * max(BLOCK, work.tokens) if is_masked else 0
+        scores = 3 * 4 * work.tokens * len(shard.units) * max(BLOCK, work.tokens) if is_masked else 0
         return projections + gathered_pages + scores
 
 
-def _cut_projections(name: str, module: Any, heads: int) -> tuple[int, list[Sharding]]:
+def _cut_projections(name: str, module: Layer, heads: int) -> tuple[int, list[Sharding]]:
     """Returns the number of KV heads too. A layer that takes another's keys or values has no projection for them."""
     dim = module.head_dim
-    query, kv = ("units", dim), ("groups", dim)
+    query = ("units", dim)
+    kv = ("groups", dim)
     if hasattr(module, "qkv_proj"):
         kv_heads = (module.qkv_proj.out_features // dim - heads) // 2
         return kv_heads, column_parallel(f"{name}.qkv_proj", module.qkv_proj, query, kv, kv)
@@ -156,24 +161,27 @@ def _cut_projections(name: str, module: Any, heads: int) -> tuple[int, list[Shar
     return kv_heads, shardings
 
 
-def head_gates(module: Any, heads: int) -> list[str]:
+def head_gates(module: Layer, heads: int) -> list[str]:
     """The layers that scale each head's output, or each of its features."""
-    linears = {child: own for child, own in module.named_children() if isinstance(own, nn.Linear)}
-    return [child for child, own in linears.items() if re.search("gate|^g_", child) and own.out_features % heads == 0]
+    linears = {child: layer for child, layer in module.named_children() if isinstance(layer, nn.Linear)}
+    return [
+        child for child, layer in linears.items() if re.search("gate|^g_", child) and layer.out_features % heads == 0
+    ]
 
 
-def refuse_unknown_parameters(name: str, module: Any, shardings: list[Sharding], whole: Sequence[str]) -> None:
+def refuse_unknown_parameters(name: str, module: Layer, shardings: list[Sharding], whole: Sequence[str]) -> None:
     cut = {sharding.parameter for sharding in shardings}
     for parameter, _ in module.named_parameters():
         if f"{name}.{parameter}" not in cut and parameter not in whole and parameter.partition(".")[0] not in whole:
             refuse_to_cut(name, module, f"it is not known how {parameter} belongs to the heads")
 
 
-def _spanning_norms(module: Any) -> list[str]:
+def _spanning_norms(module: Layer) -> list[str]:
     """RMS norms over all the heads of a projection at once."""
     found = []
     for letter in "qk":
-        norm, projection = getattr(module, f"{letter}_norm", None), getattr(module, f"{letter}_proj", None)
+        norm = getattr(module, f"{letter}_norm", None)
+        projection = getattr(module, f"{letter}_proj", None)
         weight = getattr(norm, "weight", None)
         if projection and weight is not None and type(norm).__name__.endswith("RMSNorm"):
             spans_heads = weight.shape == (projection.out_features,) and len(weight) > module.head_dim
@@ -182,60 +190,55 @@ def _spanning_norms(module: Any) -> list[str]:
 
 
 def _norm_across_ranks(
-    forward: Callable[[Tensor], Tensor], eps: float, own: range, count: int, tp: Communicator, x: Tensor
+    forward: Callable[[Tensor], Tensor], eps: float, held_heads: range, count: int, tp: Communicator, x: Tensor
 ) -> Tensor:
     """The model's own norm of this rank's heads, rescaled to the mean square of all `count` of them."""
-    squares = x.float().square().unflatten(-1, (len(own), -1)).mean(-1)  # [..., own heads]
-    with_holders = F.pad(torch.stack((squares, torch.ones_like(squares))), (own.start, count - own.stop))
+    squares = x.float().square().unflatten(-1, (len(held_heads), -1)).mean(-1)  # [..., held heads]
+    with_holders = F.pad(torch.stack((squares, torch.ones_like(squares))), (held_heads.start, count - held_heads.stop))
     sums, holders = tp.all_reduce(with_holders)  # several ranks can hold one KV head
     whole = (sums / holders).mean(-1, keepdim=True)
     return (forward(x) * ((squares.mean(-1, keepdim=True) + eps) / (whole + eps)).sqrt()).to(x.dtype)
 
 
 def _attend(
-    module: Any,
+    module: Layer,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     attention_mask: int | None,
     scaling: float | None = None,
     softcap: float | None = None,
-    **_: Any,
+    **arguments: Any,
 ) -> tuple[Tensor, None]:
     """q, k, v: [batch, heads, tokens, dim]. Returns [batch, tokens, heads, dim]."""
-    context: ForwardContext = module.forward_context
-    kept = context.cache.spec.layers[module.layer_idx].window
-    how = Attending(scaling or q.shape[-1] ** -0.5, attention_mask or kept, softcap or 0.0)
-    layout = context.windowed_layout if kept else context.layout
-    keys, values = context.cache.kv[module.layer_idx]
+    internals.refuse_unknown_arguments(module, arguments, HARMLESS_ARGUMENTS)
+    context, layer = _context_and_layer(module)
+    window = attention_mask or context.cache.spec.layers[layer].window
+    how = Attending(scaling or q.shape[-1] ** -0.5, window, softcap or 0.0)
+    layout = context.layout_of(layer)
+    keys, values = context.cache.kv[layer]
     if isinstance(layout, Paging):
-        steps, context.head_steps = context.head_steps, HeadSteps()
-        q = context.kernels.store_heads(q, k, v, steps, keys, values, layout.slots)
+        q = context.kernels.store_heads(q, k, v, context.head_steps, keys, values, layout.slots)
+        context.head_steps = HeadSteps()
         return _decode(context, q, keys, values, layout, how), None
     keys.index_copy_(1, layout.slots, as_cached(k[0], keys.dtype))
     values.index_copy_(1, layout.slots, as_cached(v[0], keys.dtype))
     outputs = [
-        context.kernels.attend(q[0, :, span.tokens], *_read_context(context, keys, values, span, q.dtype), how)
+        context.kernels.attend(q[0, :, span.tokens], *context.read_context(layer, span, q.dtype), how)
         for span in layout.spans
     ]
     return torch.cat(outputs)[None], None
 
 
-def _read_context(
-    context: ForwardContext, keys: Tensor, values: Tensor, span: Span, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    length = math.ceil(span.length / context.dcp.size)
-    keys, values = (from_cached(read_pages(own, span.pages, length, PAGE_SIZE), dtype) for own in (keys, values))
-    if context.dcp.size > 1:
-        keys, values = whole_context(keys, values, span.length, context.dcp)
-    return keys, values
+def _context_and_layer(module: Layer) -> tuple[ForwardContext, int]:
+    return module.forward_context, module.layer_idx
 
 
 def _decode(context: ForwardContext, q: Tensor, keys: Tensor, values: Tensor, paging: Paging, how: Attending) -> Tensor:
-    own_how = how._replace(window=how.window // context.dcp.size)
+    local_how = how._replace(window=how.window // context.dcp.size)
 
     def attend(queries: Tensor, log_sum_exp: Tensor | None = None) -> Tensor:
-        return context.kernels.decode_attention(queries, keys, values, paging, own_how, log_sum_exp)
+        return context.kernels.decode_attention(queries, keys, values, paging, local_how, log_sum_exp)
 
     return attend(q) if context.dcp.size == 1 else attend_together(q, context.most_heads, attend, context.dcp)
 

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from transformers import PreTrainedConfig
 
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.errors import InputError
 from tpinfer.model.cache import LayerCacheSpec
+from tpinfer.model.coupling import internals
+from tpinfer.model.coupling.layer import Layer
 from tpinfer.model.forward_context import ForwardContext
-from tpinfer.model.partition import Block, Sharding, Share
-from tpinfer.model.patching import internals
+from tpinfer.model.partition import Block, Shard, Sharding
 
 #: A module's part of the model's `tp_plan`: for each child, "colwise" or "rowwise" in some form.
 ModulePlan = dict[str, str]
@@ -22,7 +23,7 @@ REDUCTIONS = {"mean", "std", "var", "norm", "normalize", "rms_norm", "layer_norm
 class Workload:
     """A prefill step, for an estimate of its activations."""
 
-    text_config: Any
+    text_config: PreTrainedConfig
     tokens: int
     context_tokens: int
     itemsize: int
@@ -39,33 +40,33 @@ class LayerKind:
     #: Whether it keeps a state that cannot be rewound.
     is_recurrent = False
 
-    def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
+    def recognises(self, module: Layer, plan: ModulePlan) -> bool:
         return False
 
-    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+    def cut(self, name: str, module: Layer, plan: ModulePlan) -> Block:
         raise NotImplementedError
 
-    def resize(self, module: Any, share: Share) -> None:
+    def resize(self, module: Layer, shard: Shard) -> None:
         """Bring the sizes that the module remembers into line with the slices that it holds."""
 
-    def join_ranks(self, module: Any, share: Share, tp: Communicator) -> None:
-        """Any collective that it needs beside the sum at its end."""
+    def join_ranks(self, module: Layer, shard: Shard, tp: Communicator) -> None:
+        """Add any collective that the module needs beside the sum at its end."""
 
-    def paging_obstacle(self, module: Any, text_config: Any) -> str | None:
+    def paging_obstacle(self, module: Layer, text_config: PreTrainedConfig) -> str | None:
         """What the module has that the paged cache would get wrong."""
         return None
 
-    def remark(self, text_config: Any) -> str | None:
-        """Any slow path that it takes in the engine."""
+    def remark(self, text_config: PreTrainedConfig) -> str | None:
+        """Return a note on any slow path that the module takes in the engine."""
         return None
 
-    def cache_spec(self, module: Any, share: Share, dtype: torch.dtype) -> LayerCacheSpec | None:
+    def cache_spec(self, module: Layer, shard: Shard, dtype: torch.dtype) -> LayerCacheSpec | None:
         return None
 
-    def use_cache(self, module: Any, context: ForwardContext) -> None:
+    def use_cache(self, module: Layer, context: ForwardContext) -> None:
         """Point the module at the engine's cache. Its forward stays Transformers' own."""
 
-    def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
+    def activation_bytes(self, module: Layer, shard: Shard, work: Workload) -> int:
         return 0
 
 
@@ -73,27 +74,27 @@ class CannotCut(InputError):
     """The module is then held whole."""
 
 
-def mixes_features(module: nn.Module) -> bool:
+def mixes_features(module: Layer) -> bool:
     """Whether its code works on a whole width at once, of which a rank would have only a part."""
     return bool(internals.names_used(module) & REDUCTIONS)
 
 
-def refuse_to_cut(name: str, module: nn.Module, why: str) -> NoReturn:
+def refuse_to_cut(name: str, module: Layer, why: str) -> NoReturn:
     raise CannotCut(f"tpinfer cannot split {type(module).__name__} ({name}): {why}.")
 
 
-def column_parallel(name: str, module: nn.Module, *segments: Any) -> list[Sharding]:
+def column_parallel(name: str, module: Layer, *segments: Any) -> list[Sharding]:
     """A layer split by output features: its weight's rows, and its bias."""
     return [Sharding(f"{name}.{parameter}", 0, segments) for parameter, _ in module.named_parameters(recurse=False)]
 
 
-def row_parallel_child(name: str, module: nn.Module, plan: ModulePlan) -> str:
+def row_parallel_child(name: str, module: Layer, plan: ModulePlan) -> str:
     rowwise = [child for child, style in plan.items() if "rowwise" in style]
     if len(rowwise) != 1 or len(plan) == 1:
         refuse_to_cut(name, module, "its plan is not column-wise layers followed by one row-wise layer")
     return rowwise[0]
 
 
-def local_width(share: Share) -> int:
+def local_width(shard: Shard) -> int:
     """The features that this rank feeds to the block's last projection."""
-    return share.cuts()[share.block.shardings[-1].parameter].length
+    return shard.cuts()[shard.block.shardings[-1].parameter].length

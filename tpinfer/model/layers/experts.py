@@ -3,28 +3,29 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.kernels import Kernels, Weight
+from tpinfer.model.coupling import internals
+from tpinfer.model.coupling.layer import Layer
 from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, local_width, mixes_features, refuse_to_cut
-from tpinfer.model.partition import Block, Sharding, Share, width_unit
-from tpinfer.model.patching import internals
+from tpinfer.model.partition import Block, Shard, Sharding, width_unit
 
 
 class Experts(LayerKind):
     label = "experts"
 
-    def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
+    def recognises(self, module: Layer, plan: ModulePlan) -> bool:
         return is_experts(module)
 
-    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+    def cut(self, name: str, module: Layer, plan: ModulePlan) -> Block:
         """The first matrix is [experts, 2 * width, hidden], or the other way round, or has no gate."""
         traits = internals.expert_traits(module)
         first = "gate_up_proj" if traits.has_gate else "up_proj"
         known = {first, "down_proj", f"{first}_bias", "down_proj_bias"}
-        if {own for own, _ in module.named_parameters()} - known or mixes_features(module):
+        if {parameter for parameter, _ in module.named_parameters()} - known or mixes_features(module):
             refuse_to_cut(name, module, "its experts are more than two matrices around an activation")
         outputs, inputs = (2, 1) if traits.is_transposed else (1, 2)
         width = module.down_proj.shape[inputs]
@@ -38,21 +39,22 @@ class Experts(LayerKind):
         shardings.append(Sharding(f"{name}.down_proj", inputs, (("units", unit),)))
         return Block("experts", name, width // unit, 0, tuple(shardings), name)
 
-    def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
-        hidden, top_k = work.text_config.hidden_size, getattr(work.text_config, "num_experts_per_tok", 8)
+    def activation_bytes(self, module: Layer, shard: Shard, work: Workload) -> int:
+        hidden = work.text_config.hidden_size
+        top_k = getattr(work.text_config, "num_experts_per_tok", 8)
         if not internals.routes_tokens(module):  # every token goes through every expert
-            return work.tokens * len(module.down_proj) * (3 * hidden + 3 * local_width(share)) * work.itemsize
+            return work.tokens * len(module.down_proj) * (3 * hidden + 3 * local_width(shard)) * work.itemsize
         routing = len(module.down_proj) * 12
-        products = top_k * (local_width(share) + hidden) * work.itemsize if work.cuda else hidden * 8
+        products = top_k * (local_width(shard) + hidden) * work.itemsize if work.cuda else hidden * 8
         return int(work.tokens * (routing + products))
 
 
-def is_experts(module: nn.Module) -> bool:
+def is_experts(module: Layer) -> bool:
     down = getattr(module, "down_proj", None)
     return isinstance(down, Tensor) and down.ndim == 3
 
 
-def use_kernel(module: Any, kernels: Kernels) -> None:
+def use_kernel(module: Layer, kernels: Kernels) -> None:
     if not internals.has_plain_experts(module):
         if hasattr(module, "down_proj_packing"):
             raise InputError(f"{type(module).__name__} are not plain gated experts, and run only in floats.")
@@ -64,7 +66,8 @@ def use_kernel(module: Any, kernels: Kernels) -> None:
         activation = F.silu
     else:
         log.note_once(f"Experts with {type(activation).__name__} run on the slower torch path.")
-    gate_up, down = Weight.of(module, "gate_up_proj"), Weight.of(module, "down_proj")
+    gate_up = Weight.of(module, "gate_up_proj")
+    down = Weight.of(module, "down_proj")
     if gate_up.lora_a is not None or down.lora_a is not None:
         log.note_once("An adapter cannot be merged into quantised experts, so they run on the slower torch path.")
     module.forward = kernels.experts(gate_up, down, activation)

@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 
 from tpinfer.kernels.attention import Paging
 from tpinfer.kernels.reference import DeltaTokens
 from tpinfer.model.cache import LayerCacheSpec, StateSpec
+from tpinfer.model.coupling import internals
+from tpinfer.model.coupling.layer import Layer
 from tpinfer.model.forward_context import ForwardContext, Span
 from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, column_parallel
-from tpinfer.model.partition import Block, Sharding, Share
-from tpinfer.model.patching import internals
+from tpinfer.model.partition import Block, Shard, Sharding
 
 
 class LinearAttention(LayerKind):
@@ -22,12 +24,13 @@ class LinearAttention(LayerKind):
     layer_types = ("linear_attention",)
     is_recurrent = True
 
-    def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
+    def recognises(self, module: Layer, plan: ModulePlan) -> bool:
         return bool(plan) and all(hasattr(module, child) for child in ("in_proj_qkv", "in_proj_z", "num_v_heads"))
 
-    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+    def cut(self, name: str, module: Layer, plan: ModulePlan) -> Block:
         """Value heads share key heads as query heads share KV heads, so the same split serves, state included."""
-        key, value = ("groups", module.head_k_dim), ("units", module.head_v_dim)
+        key = ("groups", module.head_k_dim)
+        value = ("units", module.head_v_dim)
         shardings = [Sharding(f"{name}.{parameter}", 0, (("units", 1),)) for parameter in ("A_log", "dt_bias")]
         for child, segments in {
             "in_proj_qkv": (key, key, value),
@@ -38,25 +41,27 @@ class LinearAttention(LayerKind):
         }.items():
             shardings += column_parallel(f"{name}.{child}", getattr(module, child), *segments)
         shardings.append(Sharding(f"{name}.out_proj.weight", 1, (("units", module.head_v_dim),)))
-        heads, key_heads = module.num_v_heads, module.num_k_heads
+        heads = module.num_v_heads
+        key_heads = module.num_k_heads
         return Block("linear_attention", name, heads, key_heads, tuple(shardings), f"{name}.out_proj")
 
-    def resize(self, module: Any, share: Share) -> None:
-        module.num_v_heads, module.num_k_heads = len(share.units), len(share.groups)
+    def resize(self, module: Layer, shard: Shard) -> None:
+        module.num_v_heads = len(shard.units)
+        module.num_k_heads = len(shard.groups)
         module.value_dim = module.num_v_heads * module.head_v_dim
         module.key_dim = module.num_k_heads * module.head_k_dim
-        module.conv_dim = channels = _channels(module, share)
+        module.conv_dim = channels = _channels(module, shard)
         module.conv1d.groups = module.conv1d.in_channels = module.conv1d.out_channels = channels
 
-    def paging_obstacle(self, module: Any, text_config: Any) -> str | None:
+    def paging_obstacle(self, module: Layer, text_config: PreTrainedConfig) -> str | None:
         return None if text_config.model_type.startswith("qwen3_5") else "linear attention other than Qwen3.5's"
 
-    def cache_spec(self, module: Any, share: Share, dtype: torch.dtype) -> LayerCacheSpec:
-        last_inputs = StateSpec((_channels(module, share), module.conv_kernel_size), dtype)
-        memory = StateSpec((len(share.units), module.head_k_dim, module.head_v_dim), torch.float32)
+    def cache_spec(self, module: Layer, shard: Shard, dtype: torch.dtype) -> LayerCacheSpec:
+        last_inputs = StateSpec((_channels(module, shard), module.conv_kernel_size), dtype)
+        memory = StateSpec((len(shard.units), module.head_k_dim, module.head_v_dim), torch.float32)
         return LayerCacheSpec(states=(last_inputs, memory))
 
-    def use_cache(self, module: Any, context: ForwardContext) -> None:
+    def use_cache(self, module: Layer, context: ForwardContext) -> None:
         rule = partial(_delta_rule, context, module.layer_idx)
         replacements = {
             "causal_conv1d_forward": _convolve,
@@ -65,18 +70,19 @@ class LinearAttention(LayerKind):
         }
         internals.rebind_forward(module, replacements)
 
-    def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
+    def activation_bytes(self, module: Layer, shard: Shard, work: Workload) -> int:
         """The convolution and the gated norm, each with its copies in float32."""
-        return work.tokens * (_channels(module, share) + len(share.units) * module.head_v_dim) * (4 * work.itemsize + 8)
+        return work.tokens * (_channels(module, shard) + len(shard.units) * module.head_v_dim) * (4 * work.itemsize + 8)
 
 
-def _channels(module: Any, share: Share) -> int:
-    return 2 * len(share.groups) * module.head_k_dim + len(share.units) * module.head_v_dim
+def _channels(module: Layer, shard: Shard) -> int:
+    return 2 * len(shard.groups) * module.head_k_dim + len(shard.units) * module.head_v_dim
 
 
-def _convolve(conv: Any, x: Tensor, context: ForwardContext, layer: int, activation: str, **_: Any) -> Tensor:
+def _convolve(conv: Layer, x: Tensor, context: ForwardContext, layer: int, activation: str, **_: Any) -> Tensor:
     """The short causal convolution, continued from each sequence's last inputs. x: [batch, channels, tokens]."""
-    layout, (last_inputs, _memory) = context.layout, context.cache.states[layer]
+    layout = context.layout
+    last_inputs, _memory = context.cache.states[layer]
     kept = last_inputs.shape[-1]
     if isinstance(layout, Paging):
         if context.conv_taps is None:
@@ -87,25 +93,23 @@ def _convolve(conv: Any, x: Tensor, context: ForwardContext, layer: int, activat
         return ACT2FN[activation]((window * conv.weight[:, 0].float()).sum(-1, keepdim=True)).to(x.dtype)
     outputs = []
     for span in layout.spans:
-        own = x[..., span.tokens]
-        window = torch.cat((last_inputs[span.row, None], own), dim=-1)
+        new_inputs = x[..., span.tokens]
+        window = torch.cat((last_inputs[span.row, None], new_inputs), dim=-1)
         last_inputs[span.row] = window[0, :, -kept:]
         _save(last_inputs, span)
-        outputs.append(ACT2FN[activation](_depthwise(conv, window, own.shape[-1])).to(x.dtype))
+        outputs.append(ACT2FN[activation](_depthwise(conv, window, new_inputs.shape[-1])).to(x.dtype))
     return torch.cat(outputs, dim=-1)
 
 
 def _taps(depths: Tensor, kept: int) -> Tensor:
     """Where each token of a step finds its last inputs, among every token's `kept` old ones and then the new."""
-    tokens, back = (
-        torch.arange(len(depths), device=depths.device)[:, None],
-        torch.arange(kept, device=depths.device).flip(0),
-    )
+    tokens = torch.arange(len(depths), device=depths.device)[:, None]
+    back = torch.arange(kept, device=depths.device).flip(0)
     old = (tokens + 1) * kept - (back - depths[:, None])
     return torch.where(back <= depths[:, None], len(depths) * kept + tokens - back, old).flatten()
 
 
-def _depthwise(conv: Any, window: Tensor, tokens: int) -> Tensor:
+def _depthwise(conv: Layer, window: Tensor, tokens: int) -> Tensor:
     """The convolution at the window's last `tokens`."""
     if window.is_cuda:
         return F.conv1d(window, conv.weight, groups=conv.groups)[..., -tokens:]
@@ -121,7 +125,8 @@ def _delta_rule(
     context: ForwardContext, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
     """Advances each sequence's state in the cache. q, k, v: [batch, tokens, heads, dim]."""
-    layout, (_last_inputs, memory) = context.layout, context.cache.states[layer]
+    layout = context.layout
+    _last_inputs, memory = context.cache.states[layer]
     if isinstance(layout, Paging):
         tokens = DeltaTokens(*(x[:, 0] for x in (q, k, v, g, beta)))
         return context.kernels.delta_step(tokens, memory, layout.state_rows, layout.depths)[:, None], None

@@ -1,9 +1,7 @@
 """A dense MLP, cut by width."""
 
-from typing import Any
-
-from torch import nn
-
+from tpinfer.model.coupling import internals
+from tpinfer.model.coupling.layer import Layer
 from tpinfer.model.layers.base import (
     LayerKind,
     ModulePlan,
@@ -14,20 +12,20 @@ from tpinfer.model.layers.base import (
     refuse_to_cut,
     row_parallel_child,
 )
-from tpinfer.model.partition import Block, Sharding, Share, width_unit
-from tpinfer.model.patching import internals
+from tpinfer.model.partition import Block, Shard, Sharding, width_unit
 
 
 class Mlp(LayerKind):
     label = "MLP"
 
-    def recognises(self, module: nn.Module, plan: ModulePlan) -> bool:
+    def recognises(self, module: Layer, plan: ModulePlan) -> bool:
         return bool(plan) and not hasattr(module, "is_causal") and "Attention" not in type(module).__name__
 
-    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+    def cut(self, name: str, module: Layer, plan: ModulePlan) -> Block:
         out = row_parallel_child(name, module, plan)
         down = getattr(module, out)
-        width, unit = down.in_features, width_unit(down.in_features)
+        width = down.in_features
+        unit = width_unit(down.in_features)
         for parameter, value in module.named_parameters():
             is_planned = parameter.split(".")[0] in plan
             if not is_planned and value.shape == (width,) and width != down.out_features:
@@ -43,5 +41,5 @@ class Mlp(LayerKind):
         shardings.append(Sharding(f"{name}.{out}.weight", 1, (("units", unit),)))
         return Block("mlp", name, width // unit, 0, tuple(shardings), f"{name}.{out}")
 
-    def activation_bytes(self, module: Any, share: Share, work: Workload) -> int:
-        return work.tokens * local_width(share) * 3 * work.itemsize
+    def activation_bytes(self, module: Layer, shard: Shard, work: Workload) -> int:
+        return work.tokens * local_width(shard) * 3 * work.itemsize

@@ -1,7 +1,6 @@
 """The embedding and the output head, cut by token."""
 
-from typing import Any
-
+from tpinfer.model.coupling.layer import Layer
 from tpinfer.model.layers.base import LayerKind, ModulePlan, column_parallel
 from tpinfer.model.partition import Block
 
@@ -9,6 +8,6 @@ from tpinfer.model.partition import Block
 class Vocabulary(LayerKind):
     label = "vocabulary"
 
-    def cut(self, name: str, module: Any, plan: ModulePlan) -> Block:
+    def cut(self, name: str, module: Layer, plan: ModulePlan) -> Block:
         shardings = column_parallel(name, module, ("units", 1))
         return Block("vocabulary", name, len(module.weight), 0, tuple(shardings), name)

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from tpinfer.kernels import Kernels, Weight
+from tpinfer.model.coupling import internals, trials
 from tpinfer.model.extra.mtp import language_modules
 from tpinfer.model.layers import experts
-from tpinfer.model.patching import internals, trials
 
 
-def use_weight_kernels(model: Any, kernels: Kernels, every_linear: bool) -> None:
-    """Experts and packed layers always run on tpinfer's kernels; stock code cannot read the latter."""
+def use_weight_kernels(model: PreTrainedModel, kernels: Kernels, every_linear: bool) -> None:
+    """Put the experts and the packed layers, which stock code cannot read, on the kernels. Other layers may follow."""
     for module in model.modules():
         is_plain_linear = type(module) is nn.Linear  # a subclass has a forward of its own
         if experts.is_experts(module):
@@ -26,15 +26,17 @@ def _linear(weight: Weight, bias: Tensor | None, kernels: Kernels) -> Callable[[
     base = kernels.linear(replace(weight, lora_a=None, lora_b=None), bias)
     if weight.lora_a is None or weight.lora_b is None:
         return base
-    narrow, widen = kernels.linear(Weight(weight.lora_a), None), kernels.linear(Weight(weight.lora_b), None)
+    narrow = kernels.linear(Weight(weight.lora_a), None)
+    widen = kernels.linear(Weight(weight.lora_b), None)
     return lambda x: base(x) + widen(narrow(x))
 
 
-def use_layer_kernels(model: Any, kernels: Kernels) -> None:
-    """For the language model's norms, rotations and routers."""
+def use_layer_kernels(model: PreTrainedModel, kernels: Kernels) -> None:
+    """Put the language model's norms, rotations and routers on the kernels."""
     router_forms: dict[type, bool | None] = {}
     for module in language_modules(model):
-        if (offset := trials.norm_offset(module)) is not None:
+        offset = trials.norm_offset(module)
+        if offset is not None:
             module.forward = kernels.rms_norm(module.weight.detach(), trials.norm_epsilon(module), offset)
         elif hasattr(module, "is_causal"):
             if trials.rotates_halves(internals.forward_globals(module).get("apply_rotary_pos_emb")):

@@ -10,24 +10,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from tpinfer.kernels import Kernels, Weight
 from tpinfer.kernels.attention import HeadNorm
 from tpinfer.kernels.weights import stacked
+from tpinfer.model.coupling import internals, trials
+from tpinfer.model.coupling.layer import Layer
 from tpinfer.model.extra.mtp import language_modules, layer_stacks
 from tpinfer.model.forward_context import ForwardContext
-from tpinfer.model.patching import internals, trials
 
 #: Linear layers that take the same input, each group in the order of its weights in memory.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"))
 LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
-def fuse_decode_step(model: Any, kernels: Kernels, context: ForwardContext) -> None:
+def fuse_decode_step(model: PreTrainedModel, kernels: Kernels, context: ForwardContext) -> None:
     for module in language_modules(model):
         for names in SIBLINGS:
             _multiply_together(module, names, kernels, context)
-        if (product := _joined(module, ("gate_proj", "up_proj"), kernels)) and trials.is_gated_by_silu(module):
+        product = _joined(module, ("gate_proj", "up_proj"), kernels)
+        if product and trials.is_gated_by_silu(module):
             _when_decoding(module, context, partial(_gated_mlp, product, kernels, module.down_proj))
         if hasattr(module, "forward_context"):
             _put_off_head_steps(module, kernels, context)
@@ -35,7 +38,7 @@ def fuse_decode_step(model: Any, kernels: Kernels, context: ForwardContext) -> N
         _add_in_norms(stack, kernels, context)
 
 
-def _when_decoding(module: nn.Module, context: ForwardContext, forward: Callable[..., Any]) -> None:
+def _when_decoding(module: Layer, context: ForwardContext, forward: Callable[..., Any]) -> None:
     usual = module.forward
     module.forward = lambda *args, **kwargs: (forward if context.is_decoding else usual)(*args, **kwargs)
 
@@ -43,12 +46,12 @@ def _when_decoding(module: nn.Module, context: ForwardContext, forward: Callable
 # Several linear layers as one
 
 
-def _joined(module: nn.Module, names: Sequence[str], kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
+def _joined(module: Layer, names: Sequence[str], kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
     linears: list[Any] = [getattr(module, name, None) for name in names]
-    if any(type(own) is not nn.Linear for own in linears) or len({own.bias is None for own in linears}) > 1:
+    if any(type(linear) is not nn.Linear for linear in linears) or len({linear.bias is None for linear in linears}) > 1:
         return None
-    weight = stacked([Weight.of(own) for own in linears])
-    bias = None if linears[0].bias is None else torch.cat([own.bias for own in linears])
+    weight = stacked([Weight.of(linear) for linear in linears])
+    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
     return None if weight is None else kernels.linear(weight, bias)
 
 
@@ -56,8 +59,9 @@ def _gated_mlp(product: Callable[[Tensor], Tensor], kernels: Kernels, down: nn.M
     return down(kernels.silu_and_multiply(product(x)))
 
 
-def _multiply_together(module: nn.Module, names: Sequence[str], kernels: Kernels, context: ForwardContext) -> None:
-    if not (product := _joined(module, names, kernels)):
+def _multiply_together(module: Layer, names: Sequence[str], kernels: Kernels, context: ForwardContext) -> None:
+    product = _joined(module, names, kernels)
+    if not product:
         return
     widths = [getattr(module, name).out_features for name in names]
     #: By layer: an input, and its part of the product.
@@ -65,7 +69,7 @@ def _multiply_together(module: nn.Module, names: Sequence[str], kernels: Kernels
 
     def forward(name: str, x: Tensor) -> Tensor:
         if name not in ready or ready[name][0] is not x:
-            ready.update((own, (x, part)) for own, part in zip(names, product(x).split(widths, dim=-1)))
+            ready.update((sibling, (x, part)) for sibling, part in zip(names, product(x).split(widths, dim=-1)))
         return ready.pop(name)[1]
 
     for name in names:
@@ -75,7 +79,7 @@ def _multiply_together(module: nn.Module, names: Sequence[str], kernels: Kernels
 # The norms and the rotation of heads, in the kernel that stores them
 
 
-def _put_off_head_steps(attention: Any, kernels: Kernels, context: ForwardContext) -> None:
+def _put_off_head_steps(attention: Layer, kernels: Kernels, context: ForwardContext) -> None:
     offsets = {name: trials.norm_offset(getattr(attention, name, None)) for name in ("q_norm", "k_norm")}
     norms = {name: offset for name, offset in offsets.items() if offset is not None}
     rotates = trials.rotates_halves(internals.forward_globals(attention).get("apply_rotary_pos_emb"))
@@ -105,7 +109,7 @@ def _put_off_head_steps(attention: Any, kernels: Kernels, context: ForwardContex
 class _AddingNorm:
     """A norm's forward, which may have worked out its result along with its input."""
 
-    def __init__(self, module: Any, offset: float, kernels: Kernels) -> None:
+    def __init__(self, module: Layer, offset: float, kernels: Kernels) -> None:
         self.alone = module.forward
         self.add_and_norm = kernels.add_rms_norm(module.weight.detach(), trials.norm_epsilon(module), offset)
         self.ready: tuple[Tensor, Tensor] | None = None
@@ -117,7 +121,8 @@ class _AddingNorm:
         return self.ready[0]
 
     def __call__(self, x: Tensor) -> Tensor:
-        ready, self.ready = self.ready, None
+        ready = self.ready
+        self.ready = None
         return ready[1] if ready and ready[0] is x else self.alone(x)
 
 
@@ -136,7 +141,7 @@ class _Update:
         return self.add(residual, self.value, self.scale)
 
 
-def _add_in_norms(stack: Any, kernels: Kernels, context: ForwardContext) -> None:
+def _add_in_norms(stack: Layer, kernels: Kernels, context: ForwardContext) -> None:
     """`stack` has `layers`, and a `norm` after them. On a pipeline stage, the others' layers are empty."""
     openers = [*(getattr(layer, LAYER_NORMS[0], None) for layer in stack.layers), stack.norm]
     if internals.changes_in_place(stack):  # it could change a sum between two layers, after its norm was taken
@@ -147,8 +152,10 @@ def _add_in_norms(stack: Any, kernels: Kernels, context: ForwardContext) -> None
         if len(blocks) != 2 or not _only_adds(layer, blocks):
             continue
         for name, norm in zip(blocks, (getattr(layer, LAYER_NORMS[1]), next_opener)):
-            if (offset := trials.norm_offset(norm)) is not None:
-                norm.forward = adding = _AddingNorm(norm, offset, kernels)  # type: ignore[union-attr]
+            offset = trials.norm_offset(norm)
+            if norm is not None and offset is not None:
+                adding = _AddingNorm(norm, offset, kernels)
+                norm.forward = adding
                 block = getattr(layer, name)
                 _when_decoding(block, context, partial(_as_update, block.forward, adding.add))
 
@@ -158,12 +165,15 @@ def _as_update(forward: Callable[..., Any], add: Callable[..., Tensor], *args: A
     return (_Update(output[0], add), *output[1:]) if isinstance(output, tuple) else _Update(output, add)
 
 
-def _only_adds(layer: Any, blocks: Sequence[str]) -> bool:
+def _only_adds(layer: Layer, blocks: Sequence[str]) -> bool:
     """Whether the layer can take an `_Update` from each of its blocks."""
     x = torch.ones(1, 1, 4)
     update = _Update(x, lambda residual, value, scale: residual + value * scale)
     outputs = {name: (update, None) if hasattr(getattr(layer, name), "is_causal") else update for name in blocks}
-    parts = {name: lambda *_, own=own, **__: own for name, own in (outputs | dict.fromkeys(LAYER_NORMS, x)).items()}
+    parts = {
+        name: lambda *_, output=output, **__: output
+        for name, output in (outputs | dict.fromkeys(LAYER_NORMS, x)).items()
+    }
     try:
         result = trials.with_parts(layer, **parts).forward(x, position_embeddings=None)
     except trials.MISFITS:

@@ -8,46 +8,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.kernels import Weight
 from tpinfer.model.layers import KINDS
-from tpinfer.model.partition import Share
+from tpinfer.model.partition import Shard
 
 
-def resize_modules(model: nn.Module, shares: Sequence[Share]) -> None:
+def resize_modules(model: PreTrainedModel, shards: Sequence[Shard]) -> None:
     """Bring the sizes that modules remember into line with the slices that they hold."""
-    for share in shares:
-        KINDS[share.block.kind].resize(model.get_submodule(share.block.module), share)
+    for shard in shards:
+        KINDS[shard.block.kind].resize(model.get_submodule(shard.block.module), shard)
     for module in model.modules():
         if isinstance(module, nn.Linear):
-            module.out_features, module.in_features = Weight.of(module).rows, Weight.of(module).columns
+            module.out_features = Weight.of(module).rows
+            module.in_features = Weight.of(module).columns
 
 
-def count_biases_once(model: nn.Module, shares: Sequence[Share], rank: int) -> None:
+def count_biases_once(model: PreTrainedModel, shards: Sequence[Shard], rank: int) -> None:
     """A block's partial sums are added up, so only rank 0 keeps the bias of its last projection."""
-    for share in shares:
-        output = model.get_submodule(share.block.output)
-        bias = getattr(output, "down_proj_bias" if share.block.kind == "experts" else "bias", None)
-        if rank and bias is not None and share.block.kind != "vocabulary":
+    for shard in shards:
+        output = model.get_submodule(shard.block.output)
+        bias = getattr(output, "down_proj_bias" if shard.block.kind == "experts" else "bias", None)
+        if rank and bias is not None and shard.block.kind != "vocabulary":
             bias.zero_()
 
 
-def join_ranks(model: Any, shares: Sequence[Share], tp: Communicator) -> None:
-    """Each block then ends in one all-reduce, or shares one with its neighbour."""
+def join_ranks(model: PreTrainedModel, shards: Sequence[Shard], tp: Communicator) -> None:
+    """End each block in one all-reduce, which it may share with its neighbour."""
     if tp.size == 1:
         return
-    for share in shares:
-        KINDS[share.block.kind].join_ranks(model.get_submodule(share.block.module), share, tp)
-    for name, share in {share.block.summed_after: share for share in shares}.items():
+    for shard in shards:
+        KINDS[shard.block.kind].join_ranks(model.get_submodule(shard.block.module), shard, tp)
+    for name, shard in {shard.block.summed_after: shard for shard in shards}.items():
         module = model.get_submodule(name)
-        if share.block.kind != "vocabulary":
+        if shard.block.kind != "vocabulary":
             module.forward = _summed(module.forward, tp)
         elif module is model.get_input_embeddings():
             module.padding_idx = None
-            module.forward = _embedding(module.forward, share.units, tp)
+            module.forward = _embedding(module.forward, shard.units, tp)
         else:
-            module.forward = _head(module.forward, share.units, share.block.units, tp)
+            module.forward = _head(module.forward, shard.units, shard.block.units, tp)
     model.generate = _agreeing(model, tp)
 
 
@@ -55,17 +57,19 @@ def _summed(forward: Callable[..., Tensor], tp: Communicator) -> Callable[..., T
     return lambda *inputs, **named: tp.all_reduce(forward(*inputs, **named))
 
 
-def _embedding(forward: Callable[[Tensor], Tensor], own: range, tp: Communicator) -> Callable[[Tensor], Tensor]:
+def _embedding(forward: Callable[[Tensor], Tensor], held_ids: range, tp: Communicator) -> Callable[[Tensor], Tensor]:
     def embed(ids: Tensor) -> Tensor:
-        local = ids.clamp(own.start, own.stop - 1)
-        return tp.all_reduce(forward(local - own.start).masked_fill_((local != ids)[..., None], 0))
+        local = ids.clamp(held_ids.start, held_ids.stop - 1)
+        return tp.all_reduce(forward(local - held_ids.start).masked_fill_((local != ids)[..., None], 0))
 
     return embed
 
 
-def _head(forward: Callable[[Tensor], Tensor], own: range, size: int, tp: Communicator) -> Callable[[Tensor], Tensor]:
+def _head(
+    forward: Callable[[Tensor], Tensor], held_ids: range, size: int, tp: Communicator
+) -> Callable[[Tensor], Tensor]:
     # A sum of zero-padded slices, since all-gather needs equal sizes and the vocabulary need not divide.
-    return lambda hidden: tp.all_reduce(F.pad(forward(hidden), (own.start, size - own.stop)))
+    return lambda hidden: tp.all_reduce(F.pad(forward(hidden), (held_ids.start, size - held_ids.stop)))
 
 
 class _RankZeroDraws(TorchFunctionMode):
@@ -80,8 +84,8 @@ class _RankZeroDraws(TorchFunctionMode):
         return self.tp.broadcast(result) if func is torch.multinomial else result
 
 
-def _agreeing(model: Any, tp: Communicator) -> Callable[..., Any]:
-    """Stock `generate`, with every rank taking the tokens that rank 0 draws."""
+def _agreeing(model: PreTrainedModel, tp: Communicator) -> Callable[..., Any]:
+    """Return stock `generate`, with every rank taking the tokens that rank 0 draws."""
     generate = model.generate
 
     @functools.wraps(generate)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 
 class _Reached(Exception):
@@ -15,34 +16,38 @@ class _Reached(Exception):
         self.hidden = hidden
 
 
-def empty_other_layers(all_layers: nn.ModuleList, own: range) -> None:
-    """They keep their places, since the cache and Qwen's deepstack go by a layer's index."""
+def empty_other_layers(all_layers: nn.ModuleList, layers: range) -> None:
+    """Empty the other stages' layers. They keep their places, since the cache and deepstack go by a layer's index."""
     for index, layer in enumerate(all_layers):
-        for name, _ in [] if index in own else list(layer.named_children()):
-            delattr(layer, name)
+        if index not in layers:
+            for name, _ in list(layer.named_children()):
+                delattr(layer, name)
 
 
 class StageForward:
     """Runs the layers from one index up to another. The head counts as one more layer, after the last."""
 
-    def __init__(self, model: Any, all_layers: nn.ModuleList, own: range) -> None:
-        self.own, self.head = own, range(len(all_layers), len(all_layers) + 1)
-        self.running: range = own
+    def __init__(self, model: PreTrainedModel, all_layers: nn.ModuleList, layers: range) -> None:
+        self.layers = layers
+        self.head = range(len(all_layers), len(all_layers) + 1)
+        self.running: range = layers
         self.received: Tensor | None = None
         for index, module in enumerate([*all_layers, model.get_output_embeddings()]):
             module.forward = partial(self._through, index, module.forward)
         embedding = model.get_input_embeddings()
-        self.width, self.dtype = embedding.embedding_dim, embedding.weight.dtype
-        if own.start:
+        self.width = embedding.embedding_dim
+        self.dtype = embedding.weight.dtype
+        if layers.start:
             embedding.forward = self.no_embeddings
 
     def no_embeddings(self, ids: Tensor) -> Tensor:
-        """NaN, so that a model which used them past its first layer would fail, and not be silently wrong."""
+        """Return NaN, so that a model which used embeddings past its first layer would fail, and not be wrong."""
         return ids.new_full((*ids.shape, self.width), torch.nan, dtype=self.dtype)
 
     def run(self, forward: Callable[[], Tensor], layers: range, hidden: Tensor | None) -> Tensor:
         """`hidden` [tokens, width] enters the first of `layers`. Returns what leaves the last."""
-        self.running, self.received = layers, hidden
+        self.running = layers
+        self.received = hidden
         try:
             return forward()
         except _Reached as reached:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tpinfer.errors import InputError
-from tpinfer.model.patching import internals
+from tpinfer.model.coupling import internals
 from tpinfer.model.weights import checkpoint
 from tpinfer.model.weights.holding import is_stack
 from tpinfer.model.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tpinfer.model.weights.slices import SliceReader
-from tpinfer.model.weights.stored import Piece, Stored, read_headers
+from tpinfer.model.weights.stored import Fragment, StoredTensor, read_headers
 from tpinfer.text import read_json
 
 #: Settings that are applied, or that matter only to training. Any other that is set is refused.
@@ -46,28 +47,31 @@ class LowRank(NamedTuple):
 class _Pair:
     """One `lora_A` and its `lora_B`."""
 
-    a: Stored
-    b: Stored
+    a: StoredTensor
+    b: StoredTensor
     rank: int
     scale: float
     place: internals.Destination
 
 
 class Adapter:
-    def __init__(self, name: str, folder: Path, model: Any) -> None:
+    def __init__(self, name: str, folder: Path, model: PreTrainedModel) -> None:
         """`model` is whole, and needs no weights. A tensor or a setting that would go unused is an error."""
-        self.name, self.model, self.settings = name, model, _read_settings(name, folder)
+        self.name = name
+        self.model = model
+        self.settings = _read_settings(name, folder)
         self.shapes = {key: tuple(value.shape) for key, value in model.state_dict().items()}
         self.tied = internals.tied_names(model)
         #: By parameter.
         self.pairs: dict[str, list[_Pair]] = defaultdict(list)
         #: Whole tensors that take the place of the checkpoint's.
-        self.replacements: dict[str, Piece] = {}
-        factors: dict[str, dict[str, Stored]] = defaultdict(dict)
+        self.replacements: dict[str, Fragment] = {}
+        factors: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         whole = {}
         for key, tensor in read_headers([folder / ADAPTER_WEIGHTS]).items():
             key = key.removeprefix("base_model.model.")
-            if found := FACTOR.fullmatch(key):
+            found = FACTOR.fullmatch(key)
+            if found:
                 module, is_embedding, letter = found.groups()
                 # An embedding is the transpose of a linear layer, so its factors change places.
                 letter = {"A": "B", "B": "A"}[letter] if is_embedding else letter
@@ -83,25 +87,33 @@ class Adapter:
             raise InputError(f"The adapter {name} has no tensors.")
 
     def rank(self, parameter: str) -> int:
-        """Gate and up rows that were adapted apart each add their own. 0 if the parameter is not adapted."""
+        """Return the rank of the change to a parameter, or 0. Gate and up rows that were adapted apart add up."""
         pairs = self.pairs.get(parameter, ())
         return max((pair.rank * pair.place.parts for pair in pairs), default=0)
 
     def change(self, parameter: str, reader: SliceReader) -> LowRank | None:
-        """In float32, on the host."""
-        if not (pairs := self.pairs.get(parameter)):
+        """Return what the adapter adds to a parameter, in float32 on the host, or None if it adds nothing."""
+        pairs = self.pairs.get(parameter)
+        if not pairs:
             return None
-        shape, first = self.shapes[parameter], pairs[0]
+        shape = self.shapes[parameter]
+        first = pairs[0]
         if first.place.expert is None:
-            a, b = reader.view(first.a).float(), reader.view(first.b).float().flatten(1) * first.scale
+            a = reader.view(first.a).float()
+            b = reader.view(first.b).float().flatten(1) * first.scale
             if not is_stack(parameter, shape):
                 return LowRank(a, b)
-            a, b = a.unflatten(0, (shape[0], -1)), b.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
+            a = a.unflatten(0, (shape[0], -1))
+            b = b.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
             return LowRank(b.mT, a.mT) if self._is_transposed(first) else LowRank(a, b)
-        (experts, rows, columns), rank = shape, self.rank(parameter)
-        a, b = torch.zeros(experts, rank, columns), torch.zeros(experts, rows, rank)
+        experts, rows, columns = shape
+        rank = self.rank(parameter)
+        a = torch.zeros(experts, rank, columns)
+        b = torch.zeros(experts, rows, rank)
         for pair in pairs:
-            expert, part, parts = pair.place.expert, pair.place.part, pair.place.parts
+            expert = pair.place.expert
+            part = pair.place.part
+            parts = pair.place.parts
             ranks = slice(part * rank // parts, part * rank // parts + pair.rank)
             a[expert, ranks] = reader.view(pair.a).float()
             b[expert, part * rows // parts : (part + 1) * rows // parts, ranks] = (
@@ -109,45 +121,47 @@ class Adapter:
             )
         return LowRank(a, b)
 
-    def _add_replacements(self, whole: dict[str, Stored]) -> list[str]:
+    def _add_replacements(self, whole: dict[str, StoredTensor]) -> list[str]:
         """Returns the keys that fit nothing."""
         unused = []
         for key, place in internals.destinations(self.model, whole).items():
             if place.parameter in self.shapes and place.expert is None and not place.conversion:
-                piece = Piece(whole[key], self.shapes[place.parameter])
-                self.replacements[place.parameter] = checkpoint.checked(piece)
+                fragment = Fragment(whole[key], self.shapes[place.parameter])
+                self.replacements[place.parameter] = checkpoint.checked(fragment)
             else:
                 unused.append(whole[key].key)
         return unused
 
-    def _add_pairs(self, factors: dict[str, dict[str, Stored]]) -> list[str]:
+    def _add_pairs(self, factors: dict[str, dict[str, StoredTensor]]) -> list[str]:
         """Returns the keys that fit nothing."""
         keys = {module: self._parameter_key(module, factors) for module in factors}
-        places, unused = internals.destinations(self.model, keys.values()), []
+        places = internals.destinations(self.model, keys.values())
+        unused = []
         for module, key in keys.items():
             place = places[key]
             name = self.tied.get(place.parameter, place.parameter)  # PEFT's merge changes both ends of a tie
-            own, shape = factors[module], self.shapes.get(name, ())
-            if len(own) < 2 or len(shape) < 2 or place.conversion or (place.expert or 0) >= shape[0]:
-                unused += [tensor.key for tensor in own.values()]
+            by_letter = factors[module]
+            shape = self.shapes.get(name, ())
+            if len(by_letter) < 2 or len(shape) < 2 or place.conversion or (place.expert or 0) >= shape[0]:
+                unused += [tensor.key for tensor in by_letter.values()]
                 continue
             is_fused = is_stack(name, shape) and place.expert is None
-            rank = own["A"].shape[0] // (shape[0] if is_fused else 1)
-            pair = _Pair(own["A"], own["B"], rank, self._scale(key.removesuffix(".weight"), rank), place)
+            rank = by_letter["A"].shape[0] // (shape[0] if is_fused else 1)
+            pair = _Pair(by_letter["A"], by_letter["B"], rank, self._scale(key.removesuffix(".weight"), rank), place)
             self._check_shapes(pair, shape, is_fused)
             if place.expert is None and self.pairs[name]:
                 raise InputError(f"The adapter {self.name} changes {name} twice, through weights that are tied.")
             self.pairs[name].append(pair)
         return unused
 
-    def _parameter_key(self, module: str, factors: dict[str, dict[str, Stored]]) -> str:
+    def _parameter_key(self, module: str, factors: dict[str, dict[str, StoredTensor]]) -> str:
         """PEFT wraps a module once for each parameter that it targets, in their order, the first innermost."""
         bare = module.replace(".base_layer", "")
         targets = [target.rpartition(".")[2] for target in self.settings.get("target_parameters") or ()]
         leaves = [leaf for leaf in ("gate_up_proj", "down_proj") if leaf in targets]
         if not leaves or not bare.endswith("experts"):
             return f"{bare}.weight"
-        wrappers = sorted((own for own in factors if own.replace(".base_layer", "") == bare), reverse=True)
+        wrappers = sorted((wrapper for wrapper in factors if wrapper.replace(".base_layer", "") == bare), reverse=True)
         return f"{bare}.{leaves[wrappers.index(module)]}" if len(wrappers) == len(leaves) else f"{bare}.weight"
 
     def _scale(self, module: str, rank: int) -> float:
@@ -157,7 +171,7 @@ class Adapter:
         return float(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
 
     def _is_transposed(self, pair: _Pair) -> bool:
-        """For experts that are held as [experts, inputs, outputs]."""
+        """Whether these are experts that are held as [experts, inputs, outputs]."""
         owner = self.model.get_submodule(pair.place.parameter.rpartition(".")[0])
         return bool(getattr(owner, "is_transposed", False))
 

@@ -4,40 +4,50 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from tpinfer.errors import InputError, reading
-from tpinfer.model.patching import internals
-from tpinfer.model.patching.internals import Destination
+from tpinfer.model.coupling import internals
+from tpinfer.model.coupling.internals import Destination
 from tpinfer.model.weights.quantization import tensors
 from tpinfer.model.weights.quantization.scheme import Quantization
 from tpinfer.model.weights.slices import SliceReader
-from tpinfer.model.weights.stored import Piece, Stored
+from tpinfer.model.weights.stored import Fragment, StoredTensor
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def match(model: Any, stored: dict[str, Stored], quantization: Quantization | None) -> dict[str, list[Piece]]:
+def match(
+    model: PreTrainedModel, stored: dict[str, StoredTensor], quantization: Quantization | None
+) -> dict[str, list[Fragment]]:
     """The pieces of every parameter of the unsplit `model`. Anything missing, left over or mis-shaped is an error."""
-    pieces = tensors.gather(stored, quantization) if quantization else {key: Piece(own) for key, own in stored.items()}
+    fragments = (
+        tensors.gather(stored, quantization)
+        if quantization
+        else {key: Fragment(tensor) for key, tensor in stored.items()}
+    )
     shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
-    places = internals.destinations(model, pieces)
-    _convert_whole(model, pieces, places)
+    places = internals.destinations(model, fragments)
+    _convert_whole(model, fragments, places)
     unexpected = {key for key, place in places.items() if place.parameter not in shapes}
     places = {key: place for key, place in places.items() if key not in unexpected}
     # Experts are stored both ways round under the same names. One of a pair may be square, so both decide.
     flipped = {
         place.parameter.rpartition(".")[0]
         for key, place in places.items()
-        if place.maybe_transposed and pieces[key].values.shape != shapes[place.parameter]
+        if place.maybe_transposed and fragments[key].values.shape != shapes[place.parameter]
     }
-    found, lacking = defaultdict(list), defaultdict(set)
+    found = defaultdict(list)
+    lacking = defaultdict(set)
     for key, place in places.items():
-        piece, shape = pieces[key], shapes[place.parameter]
+        fragment = fragments[key]
+        shape = shapes[place.parameter]
         if place.maybe_transposed and place.parameter.rpartition(".")[0] in flipped:
-            piece = replace(piece, values=piece.values.flipped(), scales=piece.scales and piece.scales.flipped())
+            fragment = replace(
+                fragment, values=fragment.values.flipped(), scales=fragment.scales and fragment.scales.flipped()
+            )
         if place.expert is not None:
             if place.parameter not in found:
                 lacking[place.parameter] = {(e, part) for e in range(shape[0]) for part in range(place.parts)}
@@ -45,62 +55,66 @@ def match(model: Any, stored: dict[str, Stored], quantization: Quantization | No
                 unexpected.add(key)
             lacking[place.parameter].discard((place.expert, place.part))
             shape = (shape[1] // place.parts, shape[2])
-            piece = replace(piece, expert=place.expert, first_row=place.part * shape[0])
-        found[place.parameter].append(checked(replace(piece, shape=shape)))
+            fragment = replace(fragment, expert=place.expert, first_row=place.part * shape[0])
+        found[place.parameter].append(checked(replace(fragment, shape=shape)))
     for second, first in internals.tied_names(model).items():
         if first not in found and second in found:
             found[first] = found.pop(second)
     missing = shapes.keys() - found.keys() - internals.tied_names(model).keys()
     missing |= {f"{name} (expert {min(parts)[0]})" for name, parts in lacking.items() if parts}
-    unexpected = internals.without_ignored(model, unexpected - _zero_biases(unexpected, pieces))
+    unexpected = internals.without_ignored(model, unexpected - _zero_biases(unexpected, fragments))
     for problem, names in (("lacks", missing), ("has unexpected", unexpected)):
         if names:
             raise InputError(f"The checkpoint does not match its config: it {problem} tensors {some_of(names)}.")
     for name, parts in found.items():
-        if len({piece.scheme for piece in parts}) > 1:
+        if len({fragment.scheme for fragment in parts}) > 1:
             raise InputError(f"The checkpoint quantises some experts of {name} otherwise than the rest.")
     return dict(found)
 
 
-def _convert_whole(model: Any, pieces: dict[str, Piece], places: dict[str, Destination]) -> None:
+def _convert_whole(model: PreTrainedModel, fragments: dict[str, Fragment], places: dict[str, Destination]) -> None:
     """In place, puts what Transformers makes of them where tensors need more than renaming or stacking by expert."""
-    groups: dict[str, dict[str, tuple[Destination, Stored]]] = defaultdict(dict)
+    groups: dict[str, dict[str, tuple[Destination, StoredTensor]]] = defaultdict(dict)
     for key in [key for key, place in places.items() if place.conversion]:
-        piece, place = pieces.pop(key), places.pop(key)
-        if piece.scheme:
+        fragment = fragments.pop(key)
+        place = places.pop(key)
+        if fragment.scheme:
             raise InputError(f"Tensor {key} has to be converted as it loads, which tpinfer does only in floats.")
-        groups[place.parameter][key] = place, piece.values
+        groups[place.parameter][key] = place, fragment.values
     for sources in groups.values():
-        make, (_, first) = partial(_convert, model, sources), next(iter(sources.values()))
-        shapes = {key: (place, torch.empty(own.shape, device="meta")) for key, (place, own) in sources.items()}
+        make = partial(_convert, model, sources)
+        _, first = next(iter(sources.values()))
+        shapes = {key: (place, torch.empty(tensor.shape, device="meta")) for key, (place, tensor) in sources.items()}
         with reading(f"Tensor {first.key}"):
             for name, tensor in internals.convert(model, shapes).items():
-                pieces[name] = Piece(replace(first, key=name, shape=tuple(tensor.shape), make=make))
+                fragments[name] = Fragment(replace(first, key=name, shape=tuple(tensor.shape), make=make))
                 places[name] = Destination(name)
 
 
-def _convert(model: Any, sources: Mapping[str, tuple[Destination, Stored]]) -> dict[str, torch.Tensor]:
+def _convert(
+    model: PreTrainedModel, sources: Mapping[str, tuple[Destination, StoredTensor]]
+) -> dict[str, torch.Tensor]:
     reader = SliceReader(torch.device("cpu"))
-    return internals.convert(model, {key: (place, reader.view(own)) for key, (place, own) in sources.items()})
+    return internals.convert(model, {key: (place, reader.view(tensor)) for key, (place, tensor) in sources.items()})
 
 
 def some_of(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _zero_biases(keys: set[str], pieces: dict[str, Piece]) -> set[str]:
+def _zero_biases(keys: set[str], fragments: dict[str, Fragment]) -> set[str]:
     """Some tools give every packed layer a bias, of zeros where it had none."""
     reader = SliceReader(torch.device("cpu"))
-    packed = {f"{key.removesuffix('weight')}bias" for key, piece in pieces.items() if piece.scheme}
-    return {key for key in keys & packed if not reader.view(pieces[key].values).any()}
+    packed = {f"{key.removesuffix('weight')}bias" for key, fragment in fragments.items() if fragment.scheme}
+    return {key for key in keys & packed if not reader.view(fragments[key].values).any()}
 
 
-def checked(piece: Piece) -> Piece:
-    if piece.scheme:
-        return tensors.checked(piece, piece.scheme)
-    if len(piece.shape) > 1 and piece.values.dtype not in (*FLOATS, "I64", "BOOL"):
+def checked(fragment: Fragment) -> Fragment:
+    if fragment.scheme:
+        return tensors.checked(fragment, fragment.scheme)
+    if len(fragment.shape) > 1 and fragment.values.dtype not in (*FLOATS, "I64", "BOOL"):
         raise InputError(
-            f"Tensor {piece.values.key} is stored as {piece.values.dtype}, which the config does not explain."
+            f"Tensor {fragment.values.key} is stored as {fragment.values.dtype}, which the config does not explain."
         )
-    piece.values.require_shape(piece.shape)
-    return piece
+    fragment.values.require_shape(fragment.shape)
+    return fragment

@@ -15,7 +15,7 @@ from tpinfer.model.weights.holding import Holding
 from tpinfer.model.weights.quantization import tensors as quantised
 from tpinfer.model.weights.quantization.scheme import Scheme
 from tpinfer.model.weights.slices import SliceReader
-from tpinfer.model.weights.stored import Piece
+from tpinfer.model.weights.stored import Fragment
 
 #: Elements that are widened to float32 at once, to be changed.
 STEP_ELEMENTS = 2**19
@@ -29,37 +29,44 @@ class _Box(NamedTuple):
 
 
 def fill(
-    tensors: dict[str, Tensor], holding: Holding, pieces: Sequence[Piece], change: LowRank | None, reader: SliceReader
+    tensors: dict[str, Tensor],
+    holding: Holding,
+    fragments: Sequence[Fragment],
+    change: LowRank | None,
+    reader: SliceReader,
 ) -> None:
-    """`tensors` are those of `holding.tensors`."""
+    """Fill `tensors`, which were allocated as `holding.tensors` describes."""
     # Small, and so gathered on the host and sent once.
     companions = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in holding.companions}
-    for piece in pieces:
-        if piece.scheme:
-            quantised.require_as_declared(piece, piece.scheme, reader)
-        for box in _boxes(holding, piece):
-            if piece.scheme:
-                _copy_packed(tensors["data"], companions, holding, piece, piece.scheme, box, reader)
+    for fragment in fragments:
+        if fragment.scheme:
+            quantised.require_as_declared(fragment, fragment.scheme, reader)
+        for box in _boxes(holding, fragment):
+            if fragment.scheme:
+                _copy_packed(tensors["data"], companions, holding, fragment, fragment.scheme, box, reader)
             elif holding.packing or change:
-                for rows in _few_rows(box, is_stack=holding.is_stack and piece.expert is None):
-                    _compute(tensors["data"], companions, holding, piece, rows, change, reader)
+                for rows in _few_rows(box, is_stack=holding.is_stack and fragment.expert is None):
+                    _compute(tensors["data"], companions, holding, fragment, rows, change, reader)
             else:
                 for target, there in _contiguous(tensors["data"][box.here], box.there):
-                    reader.copy(target, piece.values, there)
+                    reader.copy(target, fragment.values, there)
     if change and "lora_a" in companions:
-        companions["lora_a"] = torch.cat([change.a[..., own.start : own.stop] for own in holding.spans(-1)], -1)
-        companions["lora_b"] = torch.cat([change.b[..., own.start : own.stop, :] for own in holding.spans(-2)], -2)
+        companions["lora_a"] = torch.cat([change.a[..., span.start : span.stop] for span in holding.spans(-1)], -1)
+        companions["lora_b"] = torch.cat([change.b[..., span.start : span.stop, :] for span in holding.spans(-2)], -2)
     for name, tensor in companions.items():
         tensors[name].copy_(tensor)
 
 
-def _boxes(holding: Holding, piece: Piece) -> Iterator[_Box]:
-    lead = () if piece.expert is None else (piece.expert,)
+def _boxes(holding: Holding, fragment: Fragment) -> Iterator[_Box]:
+    lead = () if fragment.expert is None else (fragment.expert,)
     choices = []
-    for axis, size in enumerate(piece.shape):
-        origin, pairs, offset = piece.first_row if axis == 0 else 0, [], 0
+    for axis, size in enumerate(fragment.shape):
+        origin = fragment.first_row if axis == 0 else 0
+        pairs = []
+        offset = 0
         for span in holding.spans(axis + len(lead)):
-            start, stop = max(span.start, origin), min(span.stop, origin + size)
+            start = max(span.start, origin)
+            stop = min(span.stop, origin + size)
             if start < stop:
                 shift = offset - span.start
                 pairs.append((slice(start + shift, stop + shift), slice(start - origin, stop - origin)))
@@ -70,7 +77,7 @@ def _boxes(holding: Holding, piece: Piece) -> Iterator[_Box]:
 
 
 def _contiguous(target: Tensor, there: tuple[slice, ...]) -> Iterator[tuple[Tensor, tuple[slice, ...]]]:
-    """The gate or up rows of every expert are not contiguous, but each expert's are."""
+    """Cut a target into contiguous parts. The gate or up rows of all experts are not, but each expert's are."""
     if target.is_contiguous():
         yield target, there
     else:
@@ -85,39 +92,44 @@ def _copy_packed(
     data: Tensor,
     companions: dict[str, Tensor],
     holding: Holding,
-    piece: Piece,
+    fragment: Fragment,
     scheme: Scheme,
     box: _Box,
     reader: SliceReader,
 ) -> None:
     assert holding.packing
-    (*lead, rows, columns), (*_, stored_rows, stored_columns) = box.here, box.there
+    *lead, rows, columns = box.here
+    *_, stored_rows, stored_columns = box.there
     for target, there in _contiguous(data[(*lead, rows, _divided(columns, holding.packing.per_element))], box.there):
-        quantised.copy_values(target, piece, scheme, there, reader)
-    row_block, groups = holding.packing.row_block, slice(holding.groups.start, holding.groups.stop)
-    blocks = torch.arange(stored_rows.start, stored_rows.stop, row_block) // (scheme.block_rows or piece.shape[-2])
+        quantised.copy_values(target, fragment, scheme, there, reader)
+    row_block = holding.packing.row_block
+    groups = slice(holding.groups.start, holding.groups.stop)
+    blocks = torch.arange(stored_rows.start, stored_rows.stop, row_block) // (scheme.block_rows or fragment.shape[-2])
     place = (*lead, _divided(rows, row_block))
-    companions["scales"][place] = quantised.read_scales(piece, reader)[..., groups].index_select(-2, blocks).float()
+    companions["scales"][place] = quantised.read_scales(fragment, reader)[..., groups].index_select(-2, blocks).float()
     if scheme.has_zeros:
-        companions["zeros"][place] = quantised.read_zeros(piece, scheme, reader)[..., groups].index_select(-2, blocks)
-    if scheme.is_reordered and piece.column_groups:
-        part = piece.first_row // piece.shape[0]
-        companions["column_groups"][(*lead, part)] = reader.view(piece.column_groups, (stored_columns,))
+        companions["zeros"][place] = quantised.read_zeros(fragment, scheme, reader)[..., groups].index_select(
+            -2, blocks
+        )
+    if scheme.is_reordered and fragment.column_groups:
+        part = fragment.first_row // fragment.shape[0]
+        companions["column_groups"][(*lead, part)] = reader.view(fragment.column_groups, (stored_columns,))
 
 
 def _few_rows(box: _Box, is_stack: bool) -> Iterator[_Box]:
-    """Runs of rows. A stack of experts is taken one expert at a time."""
+    """Cut a box into runs of rows. A stack of experts is taken one expert at a time."""
     if is_stack:
         for expert in range(box.there[0].stop):
-            for own in _few_rows(_Box((expert, *box.here[1:]), box.there[1:]), is_stack=False):
-                yield _Box(own.here, (slice(expert, expert + 1), *own.there))
+            for run in _few_rows(_Box((expert, *box.here[1:]), box.there[1:]), is_stack=False):
+                yield _Box(run.here, (slice(expert, expert + 1), *run.there))
         return
     first = len(box.here) - len(box.there)
-    (here, *rest), (there, *rest_there) = box.here[first:], box.there
-    step = max(1, STEP_ELEMENTS // math.prod(own.stop - own.start for own in rest))
+    here, *rest = box.here[first:]
+    there, *rest_there = box.there
+    step = max(1, STEP_ELEMENTS // math.prod(span.stop - span.start for span in rest))
     for offset in range(0, here.stop - here.start, step):
         count = min(step, here.stop - here.start - offset)
-        rows, stored_rows = (slice(own.start + offset, own.start + offset + count) for own in (here, there))
+        rows, stored_rows = (slice(span.start + offset, span.start + offset + count) for span in (here, there))
         yield _Box((*box.here[:first], rows, *rest), (stored_rows, *rest_there))
 
 
@@ -125,20 +137,22 @@ def _compute(
     data: Tensor,
     companions: dict[str, Tensor],
     holding: Holding,
-    piece: Piece,
+    fragment: Fragment,
     box: _Box,
     change: LowRank | None,
     reader: SliceReader,
 ) -> None:
-    """For floats that are not simply copied. The box is within one matrix."""
+    """Fill a box of floats that an adapter changes or that are packed as they load. It is within one matrix."""
     there = box.there
-    if packing := holding.packing:  # whole groups, which may reach past the rank's own columns
+    packing = holding.packing
+    if packing:  # whole groups, which may reach past the rank's own columns
         there = (*there[:-1], slice(holding.groups.start * packing.group, holding.groups.stop * packing.group))
-    values = reader.view(piece.values, there).to(data.device).float()
-    if holding.is_stack and piece.expert is None:
-        values, there = values[0], there[1:]
+    values = reader.view(fragment.values, there).to(data.device).float()
+    if holding.is_stack and fragment.expert is None:
+        values = values[0]
+        there = there[1:]
     if change:
-        rows = slice(piece.first_row + there[0].start, piece.first_row + there[0].stop)
+        rows = slice(fragment.first_row + there[0].start, fragment.first_row + there[0].stop)
         values = values + change.at(box.here[0] if holding.is_stack else None, rows, there[1:], data.device)
     if not packing:
         data[box.here] = values.to(data.dtype)

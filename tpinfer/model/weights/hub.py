@@ -82,8 +82,9 @@ def _digest(config: Path, weight_files: list[Path]) -> str:
 
 
 def fetch_settings(name: str, options: ModelOptions, like: ModelFiles | None = None) -> ModelFiles:
-    """Everything but the model's weights: enough to check and plan a job. `like` has the commits to take."""
-    access, with_code = options.hub_access, options.trust_remote_code
+    """Fetch everything but the model's weights, which is enough to plan a job. `like` has the commits to take."""
+    access = options.hub_access
+    with_code = options.trust_remote_code
     elsewhere = replace(access, subfolder="")
     named = like and (like.adapter if like.is_adapters_base else like)
     files = _find(name, named.commit if named else options.revision, with_code, access)
@@ -91,7 +92,7 @@ def fetch_settings(name: str, options: ModelOptions, like: ModelFiles | None = N
         if options.lora:
             raise InputError(f"{name} is itself an adapter, so --lora would be a second.")
         base, revision = _base_of(files)
-        has_tokenizer = any((files.folder / own).exists() for own in TOKENIZER_FILES)
+        has_tokenizer = any((files.folder / file).exists() for file in TOKENIZER_FILES)
         files = replace(
             _find(base, like.commit if like else revision, with_code, elsewhere),
             adapter=_with_adapter_weights(files),
@@ -117,7 +118,7 @@ def _base_of(adapter: ModelFiles) -> tuple[str, str | None]:
 
 
 def _with_adapter_weights(adapter: ModelFiles) -> ModelFiles:
-    """They are small, and a plan needs their shapes."""
+    """Download an adapter's weights now. They are small, and a plan needs their shapes."""
     if adapter.commit and not (adapter.folder / ADAPTER_WEIGHTS).exists():
         _download(adapter.name, adapter.commit, [ADAPTER_WEIGHTS], adapter.access, log.shows_bars())
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
@@ -179,7 +180,7 @@ def _download(name: str, revision: str | None, patterns: list[str], access: HubA
     if hide:
         disable_progress_bars()
     try:
-        return _snapshot(name, revision, [str(Path(access.subfolder, own)) for own in patterns], access)
+        return _snapshot(name, revision, [str(Path(access.subfolder, pattern)) for pattern in patterns], access)
     except errors.GatedRepoError:
         raise InputError(
             f"Model {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from tpinfer.log import MIB
-from tpinfer.model.weights.stored import Stored
+from tpinfer.model.weights.stored import StoredTensor
 
 #: The most that one copy moves, and the most of a file that stays mapped, for each of the loader's readers.
 STEP_BYTES = 8 * MIB
@@ -34,15 +34,18 @@ class SliceReader:
             buffers = [torch.empty(STEP_BYTES, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
             self.stages = itertools.cycle([(buffer, torch.cuda.Event()) for buffer in buffers])
 
-    def view(self, stored: Stored, index: tuple[slice, ...] = ()) -> Tensor:
+    def view(self, stored: StoredTensor, index: tuple[slice, ...] = ()) -> Tensor:
         """`stored[index]`, the way round that the model has it. Nothing is read until it is used."""
         if stored.make:
             if self.made_by is not stored.make:
-                self.made, self.made_by = stored.make(), stored.make
+                self.made = stored.make()
+                self.made_by = stored.make
             return self.made[stored.key][index]
         if stored.file != self.file or self.mapped > MAPPED_BYTES:
             # Pages that were touched count as this process's memory until the map is dropped.
-            self.file, self.handle, self.mapped = stored.file, safe_open(stored.file, "pt"), 0
+            self.file = stored.file
+            self.handle = safe_open(stored.file, "pt")
+            self.mapped = 0
         whole = self.handle.get_slice(stored.key)[...]
         part = (whole.mT if stored.transposed else whole)[index]
         self.mapped += (
@@ -50,7 +53,7 @@ class SliceReader:
         ) * part.element_size()
         return part.view(torch.uint8) if stored.dtype == "F8_E4M3" else part
 
-    def copy(self, target: Tensor, stored: Stored, index: tuple[slice, ...]) -> None:
+    def copy(self, target: Tensor, stored: StoredTensor, index: tuple[slice, ...]) -> None:
         """`target[...] = stored[index]`, a run of leading indices at a time. `target` is contiguous."""
         if not target.numel():
             return

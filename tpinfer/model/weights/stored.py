@@ -12,7 +12,7 @@ from tpinfer.model.weights.quantization.scheme import Scheme
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """One tensor on disk. `shape` is as the model would have it, so swapped back if the tensor is `transposed`."""
 
     file: Path
@@ -23,7 +23,7 @@ class Stored:
     #: If it is on disk in another form: makes it, and any others that come of the same tensors, by their keys.
     make: Callable[[], Mapping[str, Tensor]] | None = None
 
-    def flipped(self) -> "Stored":
+    def flipped(self) -> "StoredTensor":
         return replace(self, shape=(*self.shape[:-2], *self.shape[:-3:-1]), transposed=not self.transposed)
 
     def require_shape(self, expected: tuple[int, ...]) -> None:
@@ -33,29 +33,29 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A whole parameter, or the rows from `first_row` on of one expert."""
+class Fragment:
+    """What the checkpoint stores of a parameter in one place: all of it, or one expert's rows from `first_row` on."""
 
-    values: Stored
+    values: StoredTensor
     #: In elements, once it has been matched to a parameter.
     shape: tuple[int, ...] = ()
     expert: int | None = None
     first_row: int = 0
     #: If it is quantised.
     scheme: Scheme | None = None
-    scales: Stored | None = None
-    zeros: Stored | None = None
-    column_groups: Stored | None = None
+    scales: StoredTensor | None = None
+    zeros: StoredTensor | None = None
+    column_groups: StoredTensor | None = None
 
 
-def read_headers(files: Iterable[Path]) -> dict[str, Stored]:
+def read_headers(files: Iterable[Path]) -> dict[str, StoredTensor]:
     stored = {}
     for file in files:
         try:
             with safe_open(file, "pt") as handle:
                 for key in handle.keys():  # noqa: SIM118
                     header = handle.get_slice(key)
-                    stored[key] = Stored(file, key, tuple(header.get_shape()), header.get_dtype())
+                    stored[key] = StoredTensor(file, key, tuple(header.get_shape()), header.get_dtype())
         except (SafetensorError, OSError) as error:
             raise InputError(f"{file} is damaged or incomplete ({error}). Download it again.") from None
     return stored

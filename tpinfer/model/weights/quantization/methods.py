@@ -53,7 +53,8 @@ class Fp8(_Uniform):
 class Awq(_Uniform):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if (version := str(settings.get("version") or settings.get("format") or "gemm").lower()) != "gemm":
+        version = str(settings.get("version") or settings.get("format") or "gemm").lower()
+        if version != "gemm":
             refuse(f"awq in the {version} layout")
         has_zeros = settings.get("zero_point", True)
         self.only = integer_scheme(
@@ -70,21 +71,29 @@ class Gptq(_Uniform):
         self.scheme("")
 
     def scheme(self, name: str) -> Scheme:
-        overrides = (own for pattern, own in self.dynamic.items() if re.match(pattern.removeprefix("+:"), name))
-        own = {**self.settings, **next(overrides, {})}
-        if (storage := own.get("checkpoint_format") or own.get("format") or "gptq") not in ("gptq", "gptq_v2"):
+        overrides = (
+            settings for pattern, settings in self.dynamic.items() if re.match(pattern.removeprefix("+:"), name)
+        )
+        layer_settings = {**self.settings, **next(overrides, {})}
+        storage: Any = layer_settings.get("checkpoint_format") or layer_settings.get("format") or "gptq"
+        if storage not in ("gptq", "gptq_v2"):
             refuse(f"gptq in the {storage} layout")
-        group = own.get("group_size", 128)
-        is_reordered = bool(own.get("desc_act")) and group > 0
+        group = layer_settings.get("group_size", 128)
+        is_reordered = bool(layer_settings.get("desc_act")) and group > 0
         return integer_scheme(
-            "gptq", storage, own.get("bits"), group, has_zeros=not own.get("sym", True), is_reordered=is_reordered
+            "gptq",
+            storage,
+            layer_settings.get("bits"),
+            group,
+            has_zeros=not layer_settings.get("sym", True),
+            is_reordered=is_reordered,
         )
 
     def packs(self, name: str, is_in_decoder: bool) -> bool:
         if name.endswith("lm_head"):
             return bool(self.settings.get("lm_head"))
         is_excepted = any(re.search(pattern[2:], name) for pattern in self.dynamic if pattern.startswith("-:"))
-        named = [own for group in self.settings.get("modules_in_block_to_quantize") or () for own in group]
+        named = [module for group in self.settings.get("modules_in_block_to_quantize") or () for module in group]
         return super().packs(name, is_in_decoder) and not is_excepted and (not named or _is_listed(name, named))
 
 
@@ -98,24 +107,31 @@ class AutoRound(Quantization):
         self.scheme("")
 
     def _exception(self, name: str) -> Settings | None:
-        for pattern, own in (self.settings.get("extra_config") or {}).items():
+        for pattern, layer_settings in (self.settings.get("extra_config") or {}).items():
             if _is_listed(name, [pattern]) or (".*" in pattern and re.search(pattern, name)):
-                return dict(own)
+                return dict(layer_settings)
         return None
 
     def scheme(self, name: str) -> Scheme:
-        own = {**self.settings, **(self._exception(name) or {})}
-        if own.get("data_type", "int") not in ("int", "int_sym", "int_asym"):
-            refuse(f"auto-round's {own['data_type']}")
-        packing = own.get("packing_format") or own.get("backend") or "auto_round:auto_gptq"
+        layer_settings = {**self.settings, **(self._exception(name) or {})}
+        if layer_settings.get("data_type", "int") not in ("int", "int_sym", "int_asym"):
+            refuse(f"auto-round's {layer_settings['data_type']}")
+        packing = layer_settings.get("packing_format") or layer_settings.get("backend") or "auto_round:auto_gptq"
         is_first_gptq = "gptq" in packing and "gptqmodel" not in packing
         storage: Storage = "awq" if "awq" in packing else "gptq" if is_first_gptq else "gptq_v2"
-        has_zeros = not own.get("sym", True)
-        return integer_scheme("auto-round", storage, own.get("bits"), own.get("group_size", 128), has_zeros=has_zeros)
+        has_zeros = not layer_settings.get("sym", True)
+        return integer_scheme(
+            "auto-round",
+            storage,
+            layer_settings.get("bits"),
+            layer_settings.get("group_size", 128),
+            has_zeros=has_zeros,
+        )
 
     def packs(self, name: str, is_in_decoder: bool) -> bool:
-        if (own := self._exception(name)) is not None:
-            return bool(own.get("bits", self.settings["bits"]) < 16)
+        layer_settings = self._exception(name)
+        if layer_settings is not None:
+            return bool(layer_settings.get("bits", self.settings["bits"]) < 16)
         return _is_listed(name, self.blocks) if self.blocks else is_in_decoder
 
 
@@ -123,12 +139,12 @@ class CompressedTensors(Quantization):
     def __init__(self, settings: Settings) -> None:
         if settings.get("sparsity_config") or settings.get("transform_config"):
             refuse("compressed-tensors with sparsity or transforms")
-        groups = [own for own in (settings.get("config_groups") or {}).values() if own.get("weights")]
+        groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
         if not groups:
             refuse("compressed-tensors, with no scheme for weights")
         self.ignored = settings.get("ignore") or []
-        self.schemes = [(own["targets"], _compressed_scheme(own, settings.get("format"))) for own in groups]
-        if settings.get("kv_cache_scheme") or any(own.get("input_activations") for own in groups):
+        self.schemes = [(group["targets"], _compressed_scheme(group, settings.get("format"))) for group in groups]
+        if settings.get("kv_cache_scheme") or any(group.get("input_activations") for group in groups):
             self.remark = WIDE_ACTIVATIONS
 
     def scheme(self, name: str) -> Scheme:
@@ -147,15 +163,17 @@ class CompressedTensors(Quantization):
 def _matches(name: str, targets: Iterable[str]) -> bool:
     def is_match(target: str) -> bool:
         if target.startswith("re:"):
-            return any(re.match(target[3:], own) for own in (name, _local(name)))
+            return any(re.match(target[3:], spelling) for spelling in (name, _local(name)))
         return _local(target) == _local(name)
 
     return any(map(is_match, targets))
 
 
 def _compressed_scheme(group: Settings, usual_format: str | None) -> Scheme:
-    weights, format = group["weights"], group.get("format") or usual_format
-    strategy, bits = weights.get("strategy") or "tensor", weights.get("num_bits")
+    weights = group["weights"]
+    format = group.get("format") or usual_format
+    strategy = weights.get("strategy") or "tensor"
+    bits = weights.get("num_bits")
     covered = {
         "tensor": (0, 0),
         "channel": (1, 0),

@@ -9,7 +9,7 @@ from torch import Tensor
 from tpinfer.errors import InputError
 from tpinfer.model.weights.quantization.scheme import Quantization, Scheme
 from tpinfer.model.weights.slices import SliceReader
-from tpinfer.model.weights.stored import Piece, Stored
+from tpinfer.model.weights.stored import Fragment, StoredTensor
 
 #: Where in a word AWQ puts each of eight neighbours.
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -21,11 +21,12 @@ UNNEEDED = ("input_scale", "input_zero_point", "activation_scale", "k_scale", "v
 AWQ_ROWS = 256
 
 
-def gather(stored: dict[str, Stored], quantization: Quantization) -> dict[str, Piece]:
+def gather(stored: dict[str, StoredTensor], quantization: Quantization) -> dict[str, Fragment]:
     """Each packed weight with its companions, under the name that it would have in floats, and all the rest."""
-    left, pieces = {key: own for key, own in stored.items() if key.rpartition(".")[2] not in UNNEEDED}, {}
+    left = {key: tensor for key, tensor in stored.items() if key.rpartition(".")[2] not in UNNEEDED}
+    fragments = {}
 
-    def take(*keys: str, is_needed: bool = True) -> Stored | None:
+    def take(*keys: str, is_needed: bool = True) -> StoredTensor | None:
         found = next((left.pop(key) for key in keys if key in left), None)
         if is_needed and found is None:
             raise InputError(f"The checkpoint does not match its config: it lacks tensor {keys[0]}.")
@@ -36,91 +37,100 @@ def gather(stored: dict[str, Stored], quantization: Quantization) -> dict[str, P
         is_bytes = tensor.dtype in ("F8_E4M3", "I8") and not leaf.endswith(("_zero_point", "_scale"))
         if leaf not in ("qweight", "weight_packed") and not is_bytes:
             continue
-        scheme, name = quantization.scheme(module), key if is_bytes else f"{module}.weight"
+        scheme = quantization.scheme(module)
+        name = key if is_bytes else f"{module}.weight"
         if is_bytes != (scheme.storage == "bytes") or (
             is_bytes and (tensor.dtype == "I8") != (scheme.format == "int8")
         ):
             raise InputError(f"Tensor {key} is stored as {tensor.dtype}, which the config does not explain.")
         if leaf == "qweight":
-            tensors = [take(f"{module}.{own}") for own in ("qweight", "scales", "qzeros")]
-            values, scales, zeros = (own and own.flipped() for own in tensors)
+            tensors = [take(f"{module}.{suffix}") for suffix in ("qweight", "scales", "qzeros")]
+            values, scales, zeros = (tensor and tensor.flipped() for tensor in tensors)
             column_groups = take(f"{module}.g_idx", is_needed=scheme.is_reordered)
         else:
-            values, scales = take(key), take(f"{name}_scale_inv", f"{name}_scale")
+            values = take(key)
+            scales = take(f"{name}_scale_inv", f"{name}_scale")
             zeros = take(f"{name}_zero_point", is_needed=scheme.has_zeros)
             column_groups = take(f"{name}_g_idx", is_needed=scheme.is_reordered)
         assert values
-        pieces[name] = Piece(values, scheme=scheme, scales=scales, zeros=zeros, column_groups=column_groups)
-    return pieces | {key: Piece(tensor) for key, tensor in left.items()}
+        fragments[name] = Fragment(values, scheme=scheme, scales=scales, zeros=zeros, column_groups=column_groups)
+    return fragments | {key: Fragment(tensor) for key, tensor in left.items()}
 
 
-def checked(piece: Piece, scheme: Scheme) -> Piece:
+def checked(fragment: Fragment, scheme: Scheme) -> Fragment:
     """With one scale for a whole matrix given the shape of a grid."""
-    *lead, rows, columns = piece.shape
-    grid, words = (*lead, *scheme.scale_grid(rows, columns)), math.ceil(rows / scheme.per_word)
-    values = {"bytes": piece.shape, "awq": (words, columns)}.get(scheme.storage, (rows, columns // scheme.per_word))
-    piece.values.require_shape(values)
-    assert piece.scales
-    if not scheme.block_rows and math.prod(piece.scales.shape) == math.prod(grid):
-        return replace(piece, scales=replace(piece.scales, shape=grid, transposed=False))
-    piece.scales.require_shape(grid)
-    if piece.zeros:
-        piece.zeros.require_shape(grid if scheme.storage == "bytes" else (words, grid[-1]))
-    if piece.column_groups:
-        piece.column_groups.require_shape((columns,))
-    return piece
+    *lead, rows, columns = fragment.shape
+    grid = (*lead, *scheme.scale_grid(rows, columns))
+    words = math.ceil(rows / scheme.per_word)
+    values = {"bytes": fragment.shape, "awq": (words, columns)}.get(scheme.storage, (rows, columns // scheme.per_word))
+    fragment.values.require_shape(values)
+    assert fragment.scales
+    if not scheme.block_rows and math.prod(fragment.scales.shape) == math.prod(grid):
+        return replace(fragment, scales=replace(fragment.scales, shape=grid, transposed=False))
+    fragment.scales.require_shape(grid)
+    if fragment.zeros:
+        fragment.zeros.require_shape(grid if scheme.storage == "bytes" else (words, grid[-1]))
+    if fragment.column_groups:
+        fragment.column_groups.require_shape((columns,))
+    return fragment
 
 
-def copy_values(target: Tensor, piece: Piece, scheme: Scheme, index: tuple[slice, ...], reader: SliceReader) -> None:
+def copy_values(
+    target: Tensor, fragment: Fragment, scheme: Scheme, index: tuple[slice, ...], reader: SliceReader
+) -> None:
     """`target[...] = piece[index]`, for a contiguous `target` that is packed as the kernels take it."""
     if scheme.storage == "bytes":
-        reader.copy(target, piece.values, index)
+        reader.copy(target, fragment.values, index)
         return
-    (rows, columns), words = index, target.view(torch.int32)
+    rows, columns = index
+    words = target.view(torch.int32)
     if scheme.storage == "awq":
         for start in range(rows.start, rows.stop, AWQ_ROWS):
             some = range(start, min(start + AWQ_ROWS, rows.stop))
-            stored = reader.view(piece.values, (slice(some.start // 8, math.ceil(some.stop / 8)), columns))
+            stored = reader.view(fragment.values, (slice(some.start // 8, math.ceil(some.stop / 8)), columns))
             levels = _unpack_rows(stored.to(target.device), scheme)[some.start % 8 :][: len(some)]
             words[some.start - rows.start : some.stop - rows.start] = _pack_columns(levels)
     else:
         reader.copy(
-            words, piece.values, (rows, slice(columns.start // scheme.per_word, columns.stop // scheme.per_word))
+            words, fragment.values, (rows, slice(columns.start // scheme.per_word, columns.stop // scheme.per_word))
         )
     words ^= _as_int32(ONES[scheme.bits] << scheme.bits - 1)  # from an offset to two's complement
 
 
-def read_scales(piece: Piece, reader: SliceReader) -> Tensor:
-    assert piece.scales
-    return reader.view(piece.scales).reshape(piece.scales.shape)
+def read_scales(fragment: Fragment, reader: SliceReader) -> Tensor:
+    assert fragment.scales
+    return reader.view(fragment.scales).reshape(fragment.scales.shape)
 
 
-def read_zeros(piece: Piece, scheme: Scheme, reader: SliceReader) -> Tensor:
+def read_zeros(fragment: Fragment, scheme: Scheme, reader: SliceReader) -> Tensor:
     """Signed, as the values are held, and in the shape of the scales."""
-    assert piece.zeros
-    stored = reader.view(piece.zeros)
+    assert fragment.zeros
+    stored = reader.view(fragment.zeros)
     if scheme.storage == "bytes":
         return stored
     if scheme.storage == "gptq":  # it stores each one less than it is
         stored = stored + ONES[scheme.bits]
-    return _unpack_rows(stored, scheme)[: piece.shape[0]] - 2 ** (scheme.bits - 1)
+    return _unpack_rows(stored, scheme)[: fragment.shape[0]] - 2 ** (scheme.bits - 1)
 
 
-def require_as_declared(piece: Piece, scheme: Scheme, reader: SliceReader) -> None:
+def require_as_declared(fragment: Fragment, scheme: Scheme, reader: SliceReader) -> None:
     """Tools also write the tensors that their settings make needless, and those must then hold nothing."""
-    if piece.zeros and not scheme.has_zeros:
-        zeros = read_zeros(piece, scheme, reader)
+    if fragment.zeros and not scheme.has_zeros:
+        zeros = read_zeros(fragment, scheme, reader)
         # Writers of symmetric GPTQ disagree on whether to subtract the one, and all mean the middle value.
         allowed = {"gptq": (0, 1), "gptq_v2": (0, -1)}.get(scheme.storage, (0,))
         if not any(bool((zeros == value).all()) for value in allowed):
-            raise InputError(f"Tensor {piece.zeros.key} holds asymmetric zero points, and the config says symmetric.")
-    if piece.column_groups:
-        groups, (_, count) = reader.view(piece.column_groups), scheme.scale_grid(*piece.shape)
+            raise InputError(
+                f"Tensor {fragment.zeros.key} holds asymmetric zero points, and the config says symmetric."
+            )
+    if fragment.column_groups:
+        groups = reader.view(fragment.column_groups)
+        _, count = scheme.scale_grid(*fragment.shape)
         in_order = torch.arange(len(groups)) // (scheme.group or len(groups))
         if not scheme.is_reordered and not bool((groups == in_order).all()):
-            raise InputError(f"Tensor {piece.column_groups.key} reorders columns, and the config has no desc_act.")
+            raise InputError(f"Tensor {fragment.column_groups.key} reorders columns, and the config has no desc_act.")
         if int(groups.min()) < 0 or int(groups.max()) >= count:
-            raise InputError(f"Tensor {piece.column_groups.key} names a group that has no scale.")
+            raise InputError(f"Tensor {fragment.column_groups.key} names a group that has no scale.")
 
 
 def _unpack_rows(words: Tensor, scheme: Scheme) -> Tensor:

@@ -1,4 +1,4 @@
-"""Every use of something that Transformers does not promise to keep. tests/model/test_internals.py guards them."""
+"""Every use of something that Transformers does not promise to keep. `private_names.py` lists those names."""
 
 import copy
 import dis
@@ -14,14 +14,21 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache, initialization
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel, __version__, initialization
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations import moe
 from transformers.utils import chat_template_utils
 
+from tpinfer.errors import TpinferError
+from tpinfer.model.coupling.layer import Layer
+
 #: In elements. Anything larger that a model makes as it is built is a parameter.
 LARGEST_BUFFER = 2**26
+#: Keywords that Transformers hands down through every layer, and that do not concern attention.
+BOOKKEEPING_ARGUMENTS = frozenset(
+    {"use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits"}
+)
 
 
 class _LargeTensorsOnMeta(TorchFunctionMode):
@@ -35,25 +42,27 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def build_empty(auto_class: Any, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def build_empty(auto_class: Any, config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model with its parameters on the meta device and its buffers, such as rotary frequencies, computed."""
     with init_empty_weights(include_buffers=False), initialization.no_init_weights(), _LargeTensorsOnMeta():
         model = auto_class.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
     kept_wide = model._get_dtype_plan(dtype)
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        own = next((wide for pattern, wide in kept_wide.items() if re.search(pattern.replace("*", ".*"), name)), dtype)
-        if parameter.is_floating_point() and parameter.dtype != own:
-            set_parameter(model, name, parameter.to(own))
+        wanted = next(
+            (wide for pattern, wide in kept_wide.items() if re.search(pattern.replace("*", ".*"), name)), dtype
+        )
+        if parameter.is_floating_point() and parameter.dtype != wanted:
+            set_parameter(model, name, parameter.to(wanted))
     return model.requires_grad_(False).eval()
 
 
-def set_parameter(model: nn.Module, name: str, value: torch.Tensor) -> None:
+def set_parameter(model: PreTrainedModel, name: str, value: torch.Tensor) -> None:
     owner, _, leaf = name.rpartition(".")
     parameter = value if isinstance(value, nn.Parameter) else nn.Parameter(value, requires_grad=False)
     setattr(model.get_submodule(owner), leaf, parameter)
 
 
-def tied_names(model: Any) -> dict[str, str]:
+def tied_names(model: PreTrainedModel) -> dict[str, str]:
     """Each tied parameter, and the one that it is a second name for."""
     return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
 
@@ -72,16 +81,18 @@ class Destination:
     conversion: tuple[Any, str] | None = None
 
 
-def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
+def destinations(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, Destination]:
     """Apply Transformers' own table of renamed and merged tensors."""
     table = get_model_conversion_mapping(model)
     renamings = [entry for entry in table if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in table if isinstance(entry, loading.WeightConverter)]
-    state, found = model.state_dict(), {}
+    state = model.state_dict()
+    found = {}
     for key in keys:
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if pattern is None:
             found[key] = (name not in state and _into_fused_experts(name)) or Destination(name)
             continue
@@ -98,7 +109,7 @@ def destinations(model: Any, keys: Iterable[str]) -> dict[str, Destination]:
     return found
 
 
-def convert(model: Any, sources: Mapping[str, tuple[Destination, torch.Tensor]]) -> dict[str, torch.Tensor]:
+def convert(model: PreTrainedModel, sources: Mapping[str, tuple[Destination, torch.Tensor]]) -> dict[str, torch.Tensor]:
     """Whole tensors that have one destination, by their keys, to the parameters that Transformers makes of them."""
     converter = None
     for key in sorted(sources, key=loading.dot_natural_key):
@@ -113,7 +124,8 @@ def convert(model: Any, sources: Mapping[str, tuple[Destination, torch.Tensor]])
 
 def _into_fused_experts(name: str) -> Destination | None:
     """Quantising tools and adapters have experts one by one, even for a model that was released with them fused."""
-    if not (found := re.fullmatch(r"(.*experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)):
+    found = re.fullmatch(r"(.*experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
+    if not found:
         return None
     module, expert, projection = found.groups()
     if projection == "down":
@@ -121,7 +133,7 @@ def _into_fused_experts(name: str) -> Destination | None:
     return Destination(f"{module}.gate_up_proj", int(expert), part=int(projection == "up"), parts=2)
 
 
-def without_ignored(model: Any, unexpected: set[str]) -> set[str]:
+def without_ignored(model: PreTrainedModel, unexpected: set[str]) -> set[str]:
     """Drop what the model class declares harmless, such as a speculative-decoding head that it does not build."""
     info = SimpleNamespace(missing_keys=set(), unexpected_keys=unexpected)
     model._adjust_missing_and_unexpected_keys(info)
@@ -136,24 +148,25 @@ class ExpertTraits(NamedTuple):
     is_concatenated: bool
 
 
-def routes_tokens(module: Any) -> bool:
+def routes_tokens(module: Layer) -> bool:
     """Whether these experts take Transformers' usual arguments: the tokens, their experts and their weights."""
     return hasattr(module, "_apply_gate")
 
 
-def expert_traits(module: Any) -> ExpertTraits:
+def expert_traits(module: Layer) -> ExpertTraits:
     if routes_tokens(module):
         return ExpertTraits(module.has_gate, module.is_transposed, module.is_concatenated)
     return ExpertTraits(hasattr(module, "gate_up_proj"), "bmm" in names_used(module), is_concatenated=True)
 
 
-def has_plain_experts(module: Any) -> bool:
+def has_plain_experts(module: Layer) -> bool:
     if not routes_tokens(module) or module.has_bias or module.has_post_expert_norm:
         return False
-    return type(module)._apply_gate is moe._default_apply_gate and expert_traits(module) == (True, False, True)
+    module_type: Any = type(module)
+    return module_type._apply_gate is moe._default_apply_gate and expert_traits(module) == (True, False, True)
 
 
-def names_used(module: nn.Module) -> frozenset[str]:
+def names_used(module: Layer) -> frozenset[str]:
     """The attributes, globals and keywords in the methods of its own class, all but the constructor."""
     kind: Any = type(module)
     return _names_used(kind)
@@ -161,15 +174,18 @@ def names_used(module: nn.Module) -> frozenset[str]:
 
 @functools.cache
 def _names_used(kind: Any) -> frozenset[str]:
-    methods = [kind.forward, *(own for name, own in vars(kind).items() if name not in ("__init__", "extra_repr"))]
-    codes = [inspect.unwrap(own).__code__ for own in methods if inspect.isfunction(own)]
+    methods = [kind.forward, *(member for name, member in vars(kind).items() if name not in ("__init__", "extra_repr"))]
+    codes = [inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method)]
     constants = [
-        own for code in codes for value in code.co_consts for own in (value if type(value) is tuple else [value])
+        constant
+        for code in codes
+        for value in code.co_consts
+        for constant in (value if type(value) is tuple else [value])
     ]
     return frozenset([*(name for code in codes for name in code.co_names), *(c for c in constants if type(c) is str)])
 
 
-def changes_in_place(module: nn.Module) -> bool:
+def changes_in_place(module: Layer) -> bool:
     """Whether its forward has such a statement as `x += y` or `x[i] = y`, or calls such a method as `add_`."""
     return _changes_in_place(inspect.unwrap(type(module).forward))
 
@@ -179,19 +195,20 @@ def _changes_in_place(forward: Any) -> bool:
     if any(name.endswith("_") and not name.startswith("_") for name in forward.__code__.co_names):
         return True
     return any(
-        own.opname in ("STORE_SUBSCR", "STORE_SLICE") or (own.opname == "BINARY_OP" and own.argrepr.endswith("="))
-        for own in dis.get_instructions(forward)
+        instruction.opname in ("STORE_SUBSCR", "STORE_SLICE")
+        or (instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("="))
+        for instruction in dis.get_instructions(forward)
     )
 
 
-def keeps_state(module: nn.Module) -> bool:
+def keeps_state(module: Layer) -> bool:
     """Whether it reads or writes the cache itself."""
     used = names_used(module)
     is_given_it = "cache" in inspect.signature(module.forward).parameters
     return is_given_it and any(name.startswith(("update", "causal_conv1d", "get_seq_length")) for name in used)
 
 
-def picture_mask_argument(model: Any) -> str | None:
+def picture_mask_argument(model: PreTrainedModel) -> str | None:
     """The argument by which it is told which tokens are a picture's, if those are to attend to each other."""
     if "get_block_sequence_ids_for_mask" not in names_used(model.base_model):
         return None
@@ -199,36 +216,56 @@ def picture_mask_argument(model: Any) -> str | None:
     return next((name for name in ("mm_token_type_ids", "token_type_ids") if name in taken), None)
 
 
-def set_attention(config: Any, name: str) -> None:
+def set_attention(config: PreTrainedConfig, name: str) -> None:
     config._attn_implementation_internal = name
 
 
-def windows(text_config: Any) -> dict[int, int]:
+def windows(text_config: PreTrainedConfig) -> dict[int, int]:
     """By layer, the tokens that Transformers' own cache keeps, for the layers in which it does not keep all."""
     layers = DynamicCache(config=text_config).layers
     return {index: layer.sliding_window for index, layer in enumerate(layers) if getattr(layer, "is_sliding", False)}
 
 
-def has_eager_attention(model: Any) -> bool:
-    return bool(model.config.get_text_config()._attn_implementation == "eager")
+def attention_name(config: PreTrainedConfig) -> str | None:
+    return getattr(config, "_attn_implementation", None)
 
 
-def forward_globals(module: nn.Module) -> Mapping[str, Any]:
+def has_eager_attention(model: PreTrainedModel) -> bool:
+    return attention_name(model.config.get_text_config()) == "eager"
+
+
+def forward_globals(module: Layer) -> Mapping[str, Any]:
     """The global names that a module's forward uses."""
     forward = inspect.unwrap(type(module).forward)
     return {name: forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__}
 
 
-def rebind_forward(module: nn.Module, replacements: Mapping[str, Any]) -> None:
+def rebind_forward(module: Layer, replacements: Mapping[str, Any]) -> None:
     """Run this one module's own forward with some global names replaced. Other models of its class are untouched.
 
     Its decorators are left out, so this is for a layer and never for a whole model.
     """
     forward = inspect.unwrap(type(module).forward)
+    unused = sorted(replacements.keys() - forward_globals(module).keys())
+    if unused:
+        raise _changed(f"{type(module).__name__} does not call {', '.join(unused)}, which tpinfer has to replace")
     scope = {**forward.__globals__, **replacements}
     rebound = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
     rebound.__kwdefaults__ = forward.__kwdefaults__
     module.forward = MethodType(rebound, module)
+
+
+def refuse_unknown_arguments(module: Layer, arguments: Mapping[str, Any], harmless: frozenset[str]) -> None:
+    """Raise if a layer has given its attention an argument that tpinfer's would ignore."""
+    if arguments.keys() <= harmless:
+        return
+    unknown = sorted(name for name in arguments.keys() - harmless if arguments[name] is not None)
+    if unknown:
+        raise _changed(f"{type(module).__name__} gives its attention {', '.join(unknown)}, which tpinfer does not know")
+
+
+def _changed(what: str) -> TpinferError:
+    return TpinferError(f"In Transformers {__version__}, {what}. Its answers could be wrong, so it is not run.")
 
 
 def control_tokens(tokenizer: Any, template: str) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from tpinfer.distributed.world import World
-from tpinfer.errors import DoesNotFit
+from tpinfer.errors import OutOfMemory
 
 
 @contextmanager
@@ -18,4 +18,4 @@ def naming_out_of_memory(activity: str, flags: str, world: World) -> Iterator[No
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
             raise
         remedy = f"Lower {flags}, or use more ranks." if flags else "Use more ranks, or a smaller or quantised model."
-        raise DoesNotFit(f"Out of memory on rank {world.rank} ({world.host}) in {activity}. {remedy}") from None
+        raise OutOfMemory(f"Out of memory on rank {world.rank} ({world.host}) in {activity}. {remedy}") from None

@@ -18,9 +18,14 @@ REFUSAL = (
 
 class CallGuard:
     def __init__(self, world: World) -> None:
-        self.world, self.home_thread = world, threading.current_thread()
+        self.world = world
+        self.home_thread = threading.current_thread()
         self.lock = threading.RLock()  # a stream that is collected ends its call, on whichever thread
-        self.owner, self.depth, self.attempts = self.home_thread, 0, 0
+        #: The thread whose calls are under way, and how many of them there are.
+        self.owner = self.home_thread
+        self.depth = 0
+        #: Counts every call, refused or not, so that the ranks can tell whether they are in the same one.
+        self.attempts = 0
 
     @contextmanager
     def call(self, messages: Any, options: Any) -> Iterator[None]:
@@ -30,7 +35,8 @@ class CallGuard:
             attempt = self.attempts
             if self.depth and self.owner is not thread and self.owner.is_alive():
                 raise TpinferError(REFUSAL)
-            self.owner, self.depth = thread, self.depth + 1
+            self.owner = thread
+            self.depth += 1
         try:
             self._meet(attempt, b"" if thread is self.home_thread else _digest(messages, options))
             yield
@@ -39,7 +45,7 @@ class CallGuard:
                 self.depth -= 1
 
     def _meet(self, attempt: int, digest: bytes | None) -> None:
-        """A call that another rank has refused is refused here too, and that rank waits for this one's next."""
+        """Wait until every rank is in this call. If another rank has refused it, refuse it here too."""
         while True:
             # Rank 0 may be waiting for its user, which is no stall.
             with self.world.patiently() if self.world.rank else nullcontext():
@@ -52,7 +58,7 @@ class CallGuard:
 
 
 def _digest(messages: Any, options: Any) -> bytes | None:
-    """Tells one thread's call from another's. A rank may leave the messages to rank 0."""
+    """Return what tells one thread's call from another's. A rank may leave the messages to rank 0."""
     if messages is None:
         return None
     text = json.dumps([messages, options], default=lambda value: type(value).__name__, skipkeys=True)

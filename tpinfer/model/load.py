@@ -1,4 +1,4 @@
-"""Builds this rank's share of a model and fills it, reading only that share from disk."""
+"""Builds this rank's shard of a model and fills it, reading only that shard from disk."""
 
 import math
 import mmap
@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tpinfer import log
 from tpinfer.model.blueprint import Blueprint
-from tpinfer.model.partition import Part
-from tpinfer.model.patching import internals
+from tpinfer.model.coupling import internals
+from tpinfer.model.partition import ModelPart
 from tpinfer.model.patching.stage import empty_other_layers
 from tpinfer.model.weights.filling import fill
 from tpinfer.model.weights.holding import Holding
@@ -26,9 +27,11 @@ ALIGNMENT, COMPANION_ALIGNMENT = 256, 16
 READERS = 4
 
 
-def load_share(blueprint: Blueprint, part: Part, device: torch.device) -> Any:
-    """The model with this rank's slices in place of whole parameters. `prepare_model` makes it usable."""
-    pieces, holdings, model = blueprint.pieces, blueprint.holdings(part), blueprint.build()
+def load_shard(blueprint: Blueprint, part: ModelPart, device: torch.device) -> Any:
+    """Return the model with this rank's slices in place of whole parameters. `prepare_model` makes it usable."""
+    fragments = blueprint.fragments
+    holdings = blueprint.holdings(part)
+    model = blueprint.build()
     allocated = _allocate(holdings, device)
     _fill_all(blueprint, holdings, allocated, device)
     for name, holding in holdings.items():
@@ -46,19 +49,21 @@ def load_share(blueprint: Blueprint, part: Part, device: torch.device) -> Any:
     if part.layers is not None:
         empty_other_layers(model.get_submodule(blueprint.layer_list), part.layers)
     for name, buffer in model.named_buffers():
-        if name in pieces:
-            buffer.copy_(SliceReader(torch.device("cpu")).view(pieces[name][0].values))
+        if name in fragments:
+            buffer.copy_(SliceReader(torch.device("cpu")).view(fragments[name][0].values))
     return model.to(device)
 
 
-def weight_bytes(model: torch.nn.Module) -> int:
+def weight_bytes(model: PreTrainedModel) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
 def _fill_all(
     blueprint: Blueprint, holdings: dict[str, Holding], allocated: dict[str, dict[str, Tensor]], device: torch.device
 ) -> None:
-    pieces, adapter, own = blueprint.pieces, blueprint.adapter, threading.local()
+    fragments = blueprint.fragments
+    adapter = blueprint.adapter
+    per_thread = threading.local()
 
     def start_reader() -> None:
         torch.set_num_threads(1)
@@ -66,11 +71,13 @@ def _fill_all(
             torch.cuda.set_device(device)
 
     def fill_one(name: str) -> int:
-        own.reader = reader = getattr(own, "reader", None) or SliceReader(device)
-        fill(allocated[name], holdings[name], pieces[name], adapter.change(name, reader) if adapter else None, reader)
+        per_thread.reader = reader = getattr(per_thread, "reader", None) or SliceReader(device)
+        fill(
+            allocated[name], holdings[name], fragments[name], adapter.change(name, reader) if adapter else None, reader
+        )
         return holdings[name].bytes
 
-    reads_whole = any(pieces[name][0].values.make for name in holdings)
+    reads_whole = any(fragments[name][0].values.make for name in holdings)
     progress = log.Progress("Loading weights", sum(holding.bytes for holding in holdings.values()), "B")
     threads = torch.get_num_threads()
     try:
@@ -83,14 +90,15 @@ def _fill_all(
 
 
 def _allocate(holdings: dict[str, Holding], device: torch.device) -> dict[str, dict[str, Tensor]]:
-    """Each parameter's tensors, all in one region.
+    """Allocate each parameter's tensors, all in one region.
 
     On a GPU that leaves torch's allocator nothing to round, where a tensor for each would lose hundreds of MiB.
     Tensors of one kind stand together, so that the weights of neighbouring layers can be read as one matrix.
     """
     parts = [(name, role, spec) for name, holding in holdings.items() for role, spec in holding.tensors.items()]
-    parts.sort(key=lambda own: (own[1] != "data", own[1], len(own[2][0])))
-    spans, end = [], 0
+    parts.sort(key=lambda part: (part[1] != "data", part[1], len(part[2][0])))
+    spans = []
+    end = 0
     for _, role, (shape, dtype) in parts:
         start = end + -end % (ALIGNMENT if role == "data" else COMPANION_ALIGNMENT)
         end = start + math.prod(shape) * dtype.itemsize
@@ -103,7 +111,7 @@ def _allocate(holdings: dict[str, Holding], device: torch.device) -> dict[str, d
 
 
 def _host_region(size: int) -> Tensor:
-    """In huge pages, which fill sooner and stream faster than small ones."""
+    """Allocate host memory in huge pages, which fill sooner and stream faster than small ones."""
     region = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel built without them
         region.madvise(mmap.MADV_HUGEPAGE)

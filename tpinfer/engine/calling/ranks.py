@@ -1,0 +1,36 @@
+"""What `Engine` needs of its ranks, wherever they are."""
+
+from collections.abc import Callable, Generator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tpinfer.engine.outputs.results import Delta, Result
+from tpinfer.errors import TpinferError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from tpinfer.engine.running.runner import Runner
+
+#: A conversation's index, and its result or its error.
+Answered = tuple[int, Result | TpinferError]
+
+
+class Ranks(Protocol):
+    rank: int
+    world_size: int
+
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerBase": ...
+
+    @property
+    def runner(self) -> "Runner": ...
+
+    def stream(self, messages: Any, options: Mapping[str, Any]) -> Generator[Delta]:
+        """Yield an empty delta once the request has been made, and then one for each token."""
+
+    def answer_all(
+        self, conversations: Any, options: Mapping[str, Any], on_count: Callable[[int], None]
+    ) -> Generator[Answered]:
+        """Call `on_count` with the number of conversations, and then yield each one as it ends."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,58 @@
+"""What the engine is asked to do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher
+
+from tpinfer.engine.scheduling.sequence import PoolNeeds
+from tpinfer.families.prompt import Prompt
+from tpinfer.media import Source
+from tpinfer.options import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt that has been planned and found to fit. Every rank gets it, so all work from the same decisions."""
+
+    prompt: Prompt
+    positions: np.ndarray  # [axes, tokens]
+    sampling: Sampling  # with every default filled in
+    pool_needs: PoolNeeds
+    #: Whether the plan has room for recorded decode steps beside it.
+    graphs: bool
+    show_progress: bool = False
+    #: Tokens to take in place of sampled ones. The logits before each are then kept.
+    forced_token_ids: tuple[int, ...] = ()
+    #: The tools whose calls are looked for in the answer.
+    tools: list[dict[str, Any]] | None = None
+    ends_after_call: bool = False
+    #: The grammar that the answer is held to.
+    grammar: str | None = None
+    #: The replica that is to answer it, if that matters.
+    replica: int | None = None
+    #: These two cannot be sent. Only a replica's first rank, which samples, needs them.
+    matcher: LLMatcher | None = None
+    logits_processors: tuple[Callable[..., Any], ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "matcher": None, "logits_processors": ()}
+
+    @property
+    def num_samples(self) -> int:
+        return self.sampling.n or 1
+
+    @property
+    def sources_to_send(self) -> list[Source]:
+        """The downloads and the media from memory, which at first only rank 0 has."""
+        unique = {id(source): source for visual in self.prompt.visuals for source in visual.media.sources}
+        return [source for source in unique.values() if source.path is None]
+
+    def require_visible(self) -> None:
+        """Raise if this rank cannot open the request's files. Another node may not see a file that rank 0 does."""
+        for visual in self.prompt.visuals:
+            source = visual.media.sources[0]
+            if source.path:
+                source.open().close()
