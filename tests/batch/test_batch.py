@@ -211,7 +211,8 @@ def fill_the_disk():
     ResultsFile.append = limited
 
 
-def test_a_full_disk_is_a_clear_error_that_spoils_nothing(moe, tmp_path):
+@pytest.mark.parametrize("layout", ["-tp", "-pp", "-dp"])
+def test_a_full_disk_is_a_clear_error_that_spoils_nothing(layout, moe, tmp_path):
     words = (
         *write_rows(tmp_path, [{"id": n, "prompt": f"{n}?"} for n in range(12)]),
         "--model",
@@ -219,7 +220,7 @@ def test_a_full_disk_is_a_clear_error_that_spoils_nothing(moe, tmp_path):
         "--max-tokens",
         3,
     )
-    assert "free some disk space" in run(2, *words, before=fill_the_disk).error
+    assert "free some disk space" in run(2, *words, layout, 2, before=fill_the_disk).error
     assert 0 < len(results(tmp_path)) < 12 and (tmp_path / "out.jsonl").read_text().endswith("\n")
     assert run(1, *words).code == 0 and len(results(tmp_path)) == 12
 

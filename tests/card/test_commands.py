@@ -7,11 +7,11 @@ import torch
 
 import tpinfer
 from tests.simulator import environment
-from tests.support import clips, oracle, standins
+from tests.support import main_job, oracle, standins
 from tests.support.api import data_url, media_part, server
 from tests.support.engines import GREEDY
 from tests.support.quantise import quantise
-from tests.support.ranks import ROOT, on_ranks, run, shell
+from tests.support.ranks import on_ranks, run
 
 FLAGS = ("--max-tokens", 5, "--temperature", 0, "--ignore-eos", "--json")
 QUESTION = "What happens?"
@@ -23,18 +23,12 @@ def assert_fast_path(outcome):
     assert "without CUDA graphs" not in outcome.err and "no room for graphs" not in outcome.err
 
 
-def test_the_main_job_on_eight_cards_gives_stocks_answer(moe, tmp_path):
-    """On footage if there is some beside the checkout, and otherwise on H.264 that is made here."""
-    video = ROOT.parent / "shared/media/nasa_13013.mp4"
-    if not video.exists():
-        video = clips.write_video(tmp_path / "video.mp4", (clips.noise(320, 180, seed) for seed in range(130)))
-    launcher = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=8", "-m", "tpinfer")
-    env = environment("3090", 8) | {"TPINFER_MODEL": str(moe)}
-    outcome = shell(*launcher, video, "--prompt", QUESTION, "--max-frames", 6, "--verbose", *FLAGS, env=env)
+@pytest.mark.parametrize("way", main_job.WAYS)
+def test_the_main_job_on_eight_cards_gives_stocks_answer(way, moe, tmp_path):
+    outcome = main_job.run_and_compare(way, moe, tmp_path, environment("3090", 8))
     assert_fast_path(outcome)
     assert "on 8 ranks (cuda)" in outcome.err and "Kernels: triton" in outcome.err
     assert "Recorded CUDA graphs for 1 sequence" in outcome.err
-    oracle.assert_same(outcome.json, oracle.answer(moe, oracle.ask(QUESTION, video), outcome.json))
 
 
 def answer_and_count(folder, messages, options):
@@ -50,6 +44,7 @@ def answer_and_count(folder, messages, options):
     [
         ("turing", 2, "qwen3_vl_moe", "float16", 0.05),
         ("h100", 3, "qwen3_5_moe", "float32", 1e-3),
+        ("a100", 2, "qwen3_vl_moe", "bfloat16", 0.3),
         ("3090", 1, "internvl", "float32", 1e-3),
     ],
 )

@@ -12,7 +12,10 @@ import torch
 
 from tests.simulator import environment
 from tests.support import standins
-from tests.support.ranks import run, shell, start
+from tests.support.api import Api
+from tests.support.engines import GREEDY
+from tests.support.ranks import run, shell, start, until
+from tpinfer.engine.running.runner import Runner
 
 TIMEOUT = 6
 SHORT = ("--max-tokens", 4, "--ignore-eos", "--temperature", 0)
@@ -161,3 +164,24 @@ def test_float16_overflow_is_advised_a_dtype_that_the_card_has(card, advice, cop
     flags, env = ("--model", folder, "--dtype", "float16", "--kernels", "torch"), environment(card, 1)
     error, report = run(1, "--prompt", "Hi", *flags, env=env).error, run(1, "verify", *flags, "--json", env=env).json
     assert f"Try {advice}" in error and report["advice"] == f"{advice} avoids it."
+
+
+def fault_at_the_first_decode():
+    """After a kernel's bad access, every call to the card fails."""
+
+    def fail(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def decode(*_):
+        torch.cuda.synchronize = fail
+        fail()
+
+    Runner.decode = decode
+
+
+def test_a_server_exits_when_its_card_has_failed(standin):
+    job = start(1, "serve", standin("llama"), "--port", 0, before=fault_at_the_first_decode, env=environment("3090", 1))
+    until(lambda: "Serving" in job.read("err"), 120)
+    assert Api(job.read("err")).chat("Hi", **GREEDY)["status"] >= 500
+    outcome = job.wait(60)
+    assert outcome.code == 1 and "The GPU has failed" in outcome.error and "illegal memory access" in outcome.error

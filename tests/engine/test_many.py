@@ -14,10 +14,11 @@ import torch
 from PIL import Image
 
 import tpinfer
-from tests.support import oracle
+from tests.support import clips, oracle
 from tests.support.engines import GREEDY
 from tests.support.ranks import Job, on_ranks, until
 from tpinfer.engine.running.runner import Runner
+from tpinfer.engine.running.vision import VisionTower
 
 QUESTIONS = [f"{number} is the question{'.' * number}" for number in range(6)]
 
@@ -211,3 +212,41 @@ def wait_for_a_user(folder):
 
 def test_waiting_for_rank_zeros_next_question_is_no_stall(moe):
     assert_stocks(moe, QUESTIONS[:1] * 2, on_ranks(2, wait_for_a_user, moe))
+
+
+def answer_and_count_pictures(folder, conversations):
+    encoded, encode = [], VisionTower._encode_batch
+    VisionTower._encode_batch = lambda self, batch, *rest: encoded.append(batch) or encode(self, batch, *rest)
+    with tpinfer.Engine(folder) as engine:
+        return engine.generate_many(conversations, **GREEDY), len(encoded)
+
+
+def test_single_pictures_of_different_requests_are_encoded_on_every_rank(moe, tmp_path):
+    for seed in range(12):
+        clips.noise(96, 64, seed).save(tmp_path / f"{seed}.png")
+    conversations = [oracle.ask("What?", tmp_path / f"{seed}.png") for seed in range(12)]
+    outcomes = on_ranks(3, answer_and_count_pictures, moe, conversations)
+    counts = [count for _, count in outcomes]
+    assert sum(counts) == 12 and min(counts) >= 2
+    for messages, result in zip(conversations, outcomes[0][0], strict=True):
+        oracle.assert_same(result.to_dict(), oracle.answer(moe, messages, result.to_dict()))
+
+
+def ask_with_media(folder, clip, picture):
+    earlier = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    with tpinfer.Engine(folder) as engine:
+
+        def tokens(messages, **options):
+            return engine.generate(messages, **GREEDY, **options).token_ids
+
+        assert tokens("What?", media=[clip, picture]) == tokens(oracle.ask("What?", clip, picture)) != tokens("What?")
+        later = tokens([*earlier, {"role": "user", "content": "What?"}], media=picture)
+        assert later == tokens(earlier + oracle.ask("What?", picture))
+        *_, last = engine.stream(media=[clip], max_frames=4, **GREEDY)
+        assert len(last.result.media[0]["frame_times"]) == 4
+        with pytest.raises(tpinfer.InputError, match="the conversation has none"):
+            tokens([{"role": "system", "content": "Be brief."}], media=[picture])
+
+
+def test_media_goes_before_the_last_question(moe, clip, pictures):
+    on_ranks(2, ask_with_media, moe, clip, pictures[0])

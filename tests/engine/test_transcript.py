@@ -4,6 +4,7 @@ import random
 import pytest
 
 from tests.support.engines import family_of, prompt_of
+from tpinfer.engine.outputs.text_stream import MOST_HELD_TOKENS, HeldText, TokenDecoder
 from tpinfer.engine.outputs.transcript import Transcript
 from tpinfer.engine.request import Request
 from tpinfer.options import Sampling
@@ -90,3 +91,31 @@ def test_json_and_xml_calls_leave_the_text_and_get_the_declared_types(transcribe
 def test_a_malformed_call_stays_in_the_text(text, transcribe):
     transcript = transcribe(text, tools=TOOLS)
     assert (transcript.answer.text, transcript.tool_calls) == (text, [])
+
+
+def test_the_work_for_a_token_does_not_grow_with_a_run_of_white_space():
+    class CountedStop(str):
+        comparisons = 0
+
+        def startswith(self, text):
+            CountedStop.comparisons += 1
+            return super().startswith(text)
+
+    held = HeldText([CountedStop(stop) for stop in ("END", "\n\nQ:", "###", "</s>")])
+    for text in ["a", *"\n" * 2000, "b"]:
+        held.append(text)
+        held.release(last=False)
+    assert held.text == "a" + "\n" * 2000 + "b" and CountedStop.comparisons < 20 * 2000
+
+
+def test_runs_of_special_tokens_and_broken_bytes_are_decoded_in_a_small_window(moe):
+    tokenizer, chance = family_of(moe).prompter.tokenizer, random.Random(0)
+    cat = tokenizer.encode("🐈")
+    runs = [cat, tokenizer.encode("é a"), cat[1:2] * 70, cat[:1] * 45, [tokenizer.eos_token_id] * 50]
+    for _ in range(40):
+        ids = [token for run in chance.choices(runs, k=6) for token in run]
+        decoder, text = TokenDecoder(tokenizer, tokenizer.all_special_ids), ""
+        for count, token in enumerate(ids, 1):
+            text += decoder.add([token], last=count == len(ids))
+            assert len(decoder.window) <= MOST_HELD_TOKENS
+        assert text == tokenizer.decode(ids, skip_special_tokens=True)

@@ -20,7 +20,7 @@ RELEASED_QWEN_2_5_PIXELS = 12_845_056
 
 
 def random_media(chance):
-    return SimpleNamespace(width=chance.randint(60, 4000), height=chance.randint(60, 2200))
+    return SimpleNamespace(name="a", width=chance.randint(60, 4000), height=chance.randint(60, 2200))
 
 
 def blank(*shape):

@@ -1,10 +1,19 @@
 """These fail first, and by name, when an upgrade of Transformers moves something that tpinfer leans on."""
 
+import ast
+import inspect
+import pkgutil
+import re
+
+import pytest
 import torch
 
+import tpinfer
 from tests.support import oracle
 from tests.support.engines import family_of
+from tests.support.ranks import ROOT, on_ranks
 from tpinfer.model.coupling import internals
+from tpinfer.model.coupling.private_names import FORWARD_GLOBALS, PRIVATE_NAMES
 
 
 def test_an_empty_model_has_no_weights_and_stocks_buffers(moe):
@@ -41,3 +50,53 @@ def test_rebinding_changes_one_module_and_not_its_class(standin):
     internals.rebind_forward(attention, {"apply_rotary_pos_emb": lambda q, k, *_: calls.append(1) or (q, k)})
     model(torch.tensor([[1, 2]]))
     assert calls == [1]
+
+
+def test_every_listed_name_exists():
+    for owner, names in PRIVATE_NAMES.items():
+        found = pkgutil.resolve_name(owner)
+        for name in names:
+            assert hasattr(found() if owner.endswith("Config") else found, name), f"{owner} has lost {name}"
+    for owner, names in FORWARD_GLOBALS.items():
+        used = inspect.unwrap(pkgutil.resolve_name(owner).forward).__code__.co_names
+        assert set(names) <= set(used), owner
+
+
+def private_names_in(path):
+    """Attributes of other objects, and strings that name such, less those that the file defines."""
+    tree = ast.parse(path.read_text())
+    defined = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()", "os"):
+            names.add(node.attr)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            names.add(ast.unparse(node.args[1]).strip("'"))
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("transformers"):
+            names.update(alias.name for alias in node.names)
+    return {name for name in names - defined if re.match("_[a-z]", name)} - {"_replace"}
+
+
+def test_only_the_listed_private_names_are_used_and_only_in_one_file():
+    packages = ("model", "families", "engine", "planner", "verify")
+    used = {path.name: private_names_in(path) for name in packages for path in (ROOT / "tpinfer" / name).rglob("*.py")}
+    listed = {name for names in PRIVATE_NAMES.values() for name in names}
+    assert {file: names for file, names in used.items() if names} == {"internals.py": listed}
+
+
+def test_a_rebinding_that_would_replace_nothing_is_an_error(standin):
+    attention = oracle.load(standin("llama"))[0].model.layers[0].self_attn
+    with pytest.raises(tpinfer.TpinferError, match="LlamaAttention does not call rotate_somehow"):
+        internals.rebind_forward(attention, {"apply_rotary_pos_emb": None, "rotate_somehow": None})
+
+
+def attend_with_a_new_argument(folder):
+    with tpinfer.Engine(folder) as engine:
+        attention = engine.runner.model.model.layers[0].self_attn
+        attention.register_forward_pre_hook(lambda _, args, named: (args, named | {"gain": 2}), with_kwargs=True)
+        with pytest.raises(tpinfer.TpinferError, match="LlamaAttention gives its attention gain"):
+            engine.generate("Hello")
+
+
+def test_an_attention_argument_that_would_be_ignored_is_an_error(standin):
+    on_ranks(1, attend_with_a_new_argument, standin("llama"))

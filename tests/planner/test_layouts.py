@@ -76,7 +76,7 @@ def check_cache(blueprint, layout, parts, draw):
         slots = {token: slot for token in range(TOKENS) if (slot := spec.slot(pages, token)) is not None}
         # The kernels read a rank's tokens in order, from the start of its pages.
         assert list(slots.values()) == [page * 16 + offset for page in pages for offset in range(16)][: len(slots)]
-        assert all(spec.num_own(length) == sum(token < length for token in slots) for length in range(TOKENS))
+        assert all(spec.num_local(length) == sum(token < length for token in slots) for length in range(TOKENS))
         for share in blueprint.shards(part):
             if share.block.kind == "attention":
                 layer = blueprint.layer_of(share.block.module)

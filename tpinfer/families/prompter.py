@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
@@ -26,6 +27,15 @@ from tpinfer.options import PartOptions
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 BICUBIC = Image.Resampling.BICUBIC
+
+
+class _BlankPixelsOnHost(TorchFunctionMode):
+    """Some processors copy their pixels to the host only to read their shape. Meta pixels then become one zero."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.cpu and args[0].is_meta and args[0].is_floating_point() and args[0].ndim >= 3:
+            return torch.zeros(()).expand(args[0].shape)
+        return function(*args, **kwargs or {})
 
 
 class Prompter:
@@ -226,14 +236,18 @@ class Prompter:
     def probe_device(self) -> str:
         """Sizes are found by running the processor on an empty picture. On the meta device that takes no memory."""
         try:
-            self.process("image", torch.zeros(3, 224, 224, dtype=torch.uint8, device="meta"), resample=BICUBIC)
+            self._probe_on("meta", "image", (3, 224, 224), {})
         except Exception:  # it reads the pixels, or hands them to another library
             return "cpu"
         return "meta"
 
     def probe(self, kind: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> tuple[Any, str]:
-        blank = torch.zeros(shape, dtype=torch.uint8, device=self.probe_device)
-        return self.process(kind, blank, **settings, resample=BICUBIC)
+        return self._probe_on(self.probe_device, kind, shape, settings)
+
+    def _probe_on(self, device: str, kind: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> tuple[Any, str]:
+        blank = torch.zeros(shape, dtype=torch.uint8, device=device)
+        with _BlankPixelsOnHost():
+            return self.process(kind, blank, **settings, resample=BICUBIC)
 
     def process(self, kind: str, pixels: Tensor, **settings: Any) -> tuple[Any, str]:
         unsampled = {"do_sample_frames": False} if kind == "video" else {}

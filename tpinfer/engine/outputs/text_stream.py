@@ -1,6 +1,6 @@
 """Text that arrives a token at a time. Each token costs about the same, however long the text has grown."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
@@ -14,21 +14,22 @@ CHARACTER_TOKENS = 4
 class TokenDecoder:
     """Decodes a token at a time, and holds back half a character."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, context: Sequence[int] = ()) -> None:
-        """`context` is the tokens just before the first, since a token's text can depend on those."""
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, hidden: Container[int], context: Sequence[int] = ()) -> None:
+        """`hidden` tokens have no text. `context` is the tokens before the first, on which its text can depend."""
         self.tokenizer = tokenizer
+        self.hidden = hidden
         #: The latest tokens that were given out, as context, and then those that were not.
-        self.window = list(context)
-        self.num_context_tokens = len(context)
-        self.num_given_characters = len(self._decode(self.window)) if context else 0
+        self.window = [token_id for token_id in context if token_id not in hidden]
+        self.num_context_tokens = len(self.window)
+        self.num_given_characters = len(self._decode(self.window)) if self.window else 0
 
     def add(self, token_ids: list[int], last: bool) -> str:
-        self.window += token_ids
+        self.window += [token_id for token_id in token_ids if token_id not in self.hidden]
         text = self._decode(self.window)
         is_cut = text.endswith(REPLACEMENT) and not last
         if len(text) > self.num_given_characters and not is_cut:
             return self._give(text, self.window[self.num_context_tokens :], num_held_characters=0)
-        if len(self.window) >= MOST_HELD_TOKENS:  # a run of special tokens, or of bytes that make no character
+        if len(self.window) >= MOST_HELD_TOKENS:  # a run of bytes that make no character
             return self._give(text, self.window[-CHARACTER_TOKENS:], num_held_characters=int(is_cut))
         return ""
 
@@ -40,7 +41,7 @@ class TokenDecoder:
         return new_text
 
     def _decode(self, token_ids: list[int]) -> str:
-        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
 
 
 class HeldText:

@@ -22,13 +22,13 @@ class Transcript:
         self.num_to_skip = 0
 
         self.reasoning = HeldText()
-        self.reasoning_decoder = TokenDecoder(prompter.tokenizer)
+        self.reasoning_decoder = TokenDecoder(prompter.tokenizer, prompter.special_tokens)
         keeps_white_space = request.grammar is not None or prompt.is_raw
         joins_prompt = keeps_white_space or (prompt.is_continued and not self.is_thinking)
         markers = (*self.stops, tool_calls.OPENING) if request.tools else self.stops
         self.answer = HeldText(markers, strips_start=not joins_prompt, strips_end=not keeps_white_space)
         context = prompt.ids[-CHARACTER_TOKENS:].tolist() if joins_prompt else ()
-        self.answer_decoder = TokenDecoder(prompter.tokenizer, context)
+        self.answer_decoder = TokenDecoder(prompter.tokenizer, prompter.special_tokens, context)
 
     def add(self, token_id: int | None, last: bool) -> tuple[str, str]:
         """Take the next token. Returns the new reasoning and the new text."""

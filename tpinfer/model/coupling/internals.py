@@ -27,7 +27,7 @@ from tpinfer.model.coupling.layer import Layer
 LARGEST_BUFFER = 2**26
 #: Keywords that Transformers hands down through every layer, and that do not concern attention.
 BOOKKEEPING_ARGUMENTS = frozenset(
-    {"use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits"}
+    {"use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits", "logits_to_keep"}
 )
 
 
