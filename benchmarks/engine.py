@@ -2,26 +2,37 @@
 
 python -m benchmarks.engine [--baseline COMMIT] [--rounds 3] [PART ...]
 
-The parts are follow_up, sharing, decode, batch, long_video and upkeep.
+The parts are follow_up, sharing, pictures, slow_video, decode, batch, long_video and upkeep.
 """
 
 import argparse
+import itertools
 import json
+import math
 import os
 import subprocess
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+import av
+import requests
+
 import tpinfer as library
 from benchmarks import real_widths
-from benchmarks.common import GRANITE, SMOLVLM, measure, mib, on_ranks, table, tpinfer
+from benchmarks.common import GRANITE, SMOLVLM, Failed, measure, mib, on_ranks, table, tpinfer
 from benchmarks.engine_jobs import about
+from benchmarks.serving import running
 from benchmarks.speed import make_work
 from tests.support import clips, standins
+from tests.support.api import asking, media_part
 
 ROOT, JOBS = Path(__file__).parents[1], Path(__file__).with_name("engine_jobs.py")
 DECODE_TURNS = 21
+SLOW_VIDEO_SECONDS = 20
+PARTS = ["follow_up", "sharing", "pictures", "slow_video", "decode", "batch", "long_video", "upkeep"]
 
 
 class Bench:
@@ -62,21 +73,56 @@ class Bench:
             ("64 rows in 16,384 tokens", GRANITE, riddles, {"max_total_tokens": 16_384}, {"max_tokens": 8192}),
         ):
             with library.Engine(model, **options) as engine:
-                running, held = self._watch(engine._ranks.client.role.core.scheduler)
+                together, held = self._watch(engine._ranks.client.role.core.scheduler)
                 results = engine.generate_many(conversations, temperature=0, **sampling)
-            rows.append([label, results[0].prompt_tokens, max(running), max(held)])
+            rows.append([label, results[0].prompt_tokens, max(together), max(held)])
         table(["", "tokens in a prompt", "most running together", "most tokens held"], rows)
 
     def _watch(self, scheduler):
-        running, held, commit, cache = [], [], scheduler.commit, scheduler.cache
+        together, held, commit, cache = [], [], scheduler.commit, scheduler.cache
 
         def noting(batch):
-            running.append(len(scheduler.running))
+            together.append(len(scheduler.running))
             held.append((cache.pool.num_pages - cache.pool.num_free) * cache.page_size)
             commit(batch)
 
         scheduler.commit = noting
-        return running, held
+        return together, held
+
+    def pictures(self):
+        """A batch of twelve rows with a picture each, where every rank has one core."""
+        model = real_widths.write(self.folder / "tower", *real_widths.qwen3_vl_30b(1))
+        lines = []
+        for number in range(12):
+            clips.noise(448, 448, number).save(self.folder / f"{number}.png")
+            lines.append(json.dumps({"id": number, "image": f"{number}.png", "prompt": "What is this?"}))
+        (self.folder / "in.jsonl").write_text("\n".join(lines))
+        words = ("batch", self.folder / "in.jsonl", "--output", self.folder / "out.jsonl", "--model", model)
+
+        def seconds_on(ranks):
+            cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))
+            command = ["taskset", "--cpu-list", cores, *tpinfer(ranks, *words, "--max-tokens", 1)]
+            return [run.result["seconds"] for run in self.both(command)]
+
+        turns = [[*seconds_on(1), *seconds_on(2)] for _ in range(self.rounds)]
+        medians = list(map(median, zip(*turns)))
+        rows = [
+            [name, f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}×"]
+            for name, one, two in zip(self.versions, medians[:2], medians[2:])
+        ]
+        table(["twelve pictures, s", "one rank", "two ranks", "gain"], rows)
+
+    def slow_video(self):
+        """A stream, while another client asks about the end of a video that can only be read from its start."""
+        path, duration = _write_slow_video(self.folder)
+        question = asking([media_part(path.as_uri(), "video_url") | {"video_start": duration - 2}], max_tokens=1)
+        command = on_ranks(1, "-m", "tpinfer", "serve", SMOLVLM, "--allowed-local-media-path", self.folder)
+        rows = []
+        for name, env in zip(self.versions, self.environments):
+            with running(command, env) as (url, _, _):
+                seconds, longest_gap = _stream_beside(f"{url}/v1/chat/completions", question)
+            rows.append([name, f"{seconds:.1f}", f"{longest_gap:.2f}"])
+        table(["", "the video's request, s", "the stream's longest gap, s"], rows)
 
     def decode(self):
         [prompt], rows = make_work("granite", self.folder)["prompts"], []
@@ -119,6 +165,36 @@ class Bench:
         table(["two ranks", "idle, share of a core", "MiB after 200 calls", "1,000", "2,000"], rows)
 
 
+def _write_slow_video(folder):
+    """Raw H.264, which has no index, repeated until it takes `SLOW_VIDEO_SECONDS` to decode. Returns its length too."""
+    frames = (clips.noise(1920, 1080, number // 25) for number in range(100))
+    piece = clips.write_video(folder / "piece.h264", frames, rate=25, options={"preset": "veryfast"})
+    started = time.perf_counter()
+    with av.open(piece) as container:
+        num_frames = sum(1 for _ in container.decode(video=0))
+    repeats = math.ceil(SLOW_VIDEO_SECONDS / (time.perf_counter() - started))
+    (folder / "slow.h264").write_bytes(piece.read_bytes() * repeats)
+    return folder / "slow.h264", repeats * num_frames / 25
+
+
+def _stream_beside(url, question):
+    """Returns the seconds that the question takes, and the longest wait between a stream's lines meanwhile."""
+    endless = asking("Go on.", max_tokens=8000, ignore_eos=True, stream=True, logprobs=True)
+    with requests.post(url, json=endless, stream=True) as stream, ThreadPoolExecutor(1) as thread:
+        lines = stream.iter_lines(chunk_size=None)
+        next(lines)
+        times = [time.perf_counter()]
+        answer = thread.submit(requests.post, url, json=question)
+        for _ in lines:
+            times.append(time.perf_counter())
+            if answer.done():
+                break
+        else:
+            raise Failed("The stream ended before the video's request did.")
+    answer.result().raise_for_status()
+    return times[-1] - times[0], max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
 def _next_rate(job):
     print(file=job.stdin, flush=True)
     return float(job.stdout.readline())
@@ -133,8 +209,8 @@ def _comparison(label, turns):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["follow_up", "sharing", "decode", "batch", "long_video", "upkeep"])
-    parser.add_argument("--baseline", default="a6c07a5")
+    parser.add_argument("parts", nargs="*", default=PARTS)
+    parser.add_argument("--baseline", default="00007bc")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
