@@ -11,6 +11,7 @@ import json
 import math
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,8 @@ class Bench:
         self.folder, self.rounds = folder, rounds
         archive = subprocess.run(["git", "archive", baseline, "tpinfer"], cwd=ROOT, capture_output=True, check=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        # Released commits import this, which the present one does not need.
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder, "pi-heif"], check=True)
         self.versions = {baseline: folder, "now": ROOT}
         common = {"PYTHONSAFEPATH": "1", "GLOO_SOCKET_IFNAME": "lo"}
         self.environments = [common | {"PYTHONPATH": str(path)} for path in self.versions.values()]
@@ -95,7 +98,7 @@ class Bench:
         lines = []
         for number in range(12):
             clips.noise(448, 448, number).save(self.folder / f"{number}.png")
-            lines.append(json.dumps({"id": number, "image": f"{number}.png", "prompt": "What is this?"}))
+            lines.append(json.dumps({"id": number, "media": f"{number}.png", "prompt": "What is this?"}))
         (self.folder / "in.jsonl").write_text("\n".join(lines))
         words = ("batch", self.folder / "in.jsonl", "--output", self.folder / "out.jsonl", "--model", model)
 
