@@ -8,7 +8,7 @@ from tpinfer.errors import ContextTooLong, DoesNotFit, InputError, OutOfMemory, 
 if TYPE_CHECKING:
     from tpinfer.engine.engine import Engine
     from tpinfer.engine.load_model import load_model
-    from tpinfer.engine.outputs.results import Answer, Delta, Result
+    from tpinfer.engine.outputs.results import Answer, Delta, Result, Score
 
 __all__ = [
     "Answer",
@@ -20,6 +20,7 @@ __all__ = [
     "OutOfMemory",
     "OutOfResources",
     "Result",
+    "Score",
     "Stopped",
     "TpinferError",
     "load_model",
@@ -31,6 +32,7 @@ _LAZY = {
     "Answer": "outputs.results",
     "Delta": "outputs.results",
     "Result": "outputs.results",
+    "Score": "outputs.results",
 }
 
 

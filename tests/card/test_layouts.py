@@ -32,6 +32,21 @@ def test_video_and_text_give_stocks_answers_with_graphs_on_every_rank(card, rank
             oracle.assert_same(result, oracle.answer(folder, messages, result))
 
 
+def weigh(folder, messages, options):
+    with tpinfer.Engine(folder, max_num_batched_tokens=64, max_num_seqs=4, **options) as engine:
+        [score] = engine.score(messages, ["A cat."])
+        chosen = engine.generate(messages, choice=["yes", "no"])
+        held = engine.generate(messages, regex="yes|no", temperature=0)
+        return score.logprobs, chosen.choice_probabilities, held.text
+
+
+def test_scores_choices_and_respelling_give_on_cards_what_they_do_on_the_cpu(standin, pictures):
+    arguments = (standin("qwen3_vl"), oracle.ask("What?", pictures[0]), sizes("-pp 2"))
+    logprobs, shares, text = on_ranks(2, weigh, *arguments)[0]
+    on_cards = on_ranks(2, weigh, *arguments, env=environment("3090", 2))
+    assert on_cards == [(pytest.approx(logprobs, abs=1e-3), pytest.approx(shares, abs=1e-3), text)] * 2
+
+
 def test_an_fp8_cache_on_a_card_with_no_fp8_units_gives_what_it_does_on_the_cpu(standin):
     arguments = (standin("qwen3_vl_moe_deep"), [oracle.ask("What is kept?")], {"kv_cache_dtype": "fp8"})
     [([on_cpu], _, _)] = on_ranks(1, answer_and_count, *arguments)

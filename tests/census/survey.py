@@ -5,23 +5,26 @@ import traceback
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+import pytest
 import torch
 import transformers as tf
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import tpinfer
+from tests.census import processors
 from tests.census.shrink import shrink
 from tests.support import clips, oracle, standins
 from tests.support.all_standins import STANDINS, WITH_PICTURES, WITH_VIDEO
 from tests.support.engines import GREEDY, family_of, forced_logits, prompt_of
 from tests.support.ranks import Job
+from tpinfer.families.text_only import TEXT_ONLY
 from tpinfer.model.coupling import internals
 from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.case import Case
 from tpinfer.planner.target import Target
 
-QUESTION, ANSWER = "What is seen, and in which order?", [5, 90, 33, 7, 61]
-#: A prime that is less than the prompt and than a shrunk window's two lengths.
+QUESTION, ANSWER = "What is seen here, and in which order?", [5, 90, 33, 7, 61]
+#: A prime that is less than the prompt and than a shrunk window's two lengths. The last chunk has several tokens.
 CHUNK = 17
 #: Relative, in float32. A wrong slice gives tens of percent.
 TOLERANCE = 1e-3
@@ -108,7 +111,9 @@ def write_small(name, config, folder):
     if name in WITH_PICTURES:
         return standins.write(folder / name, *STANDINS[name.replace("-", "")]())
     small = shrink(config, CHANGES.get(name, {}))
-    return standins.write(folder / name, small, standins.tokenizer(chat_template=standins.PLAIN_TEMPLATE))
+    if name in TEXT_ONLY:
+        return standins.write(folder / name, small, standins.tokenizer(chat_template=standins.PLAIN_TEMPLATE))
+    return standins.write(folder / name, small, processors.for_config(name, small))
 
 
 def refusal(config, folder):
@@ -136,7 +141,11 @@ def judge(name, folder, conversations, outcome):
         oracle.assert_same(result, oracle.answer(folder, messages, result))
     notes = [f"Own cache: {outcome['obstacle']}."] if outcome["obstacle"] else []
     notes += [f"Held whole: {', '.join(outcome['whole'])}."] if outcome["whole"] else []
-    return Row(name, "agrees", " ".join(notes), name in WITH_PICTURES, name in WITH_VIDEO)
+    if name in TEXT_ONLY:
+        with pytest.raises(tpinfer.InputError, match=f"runs {name} on text only"):
+            prompt_of(family_of(folder), oracle.ask(QUESTION, "picture.png"))
+        notes.append(f"Text only: {TEXT_ONLY[name]}.")
+    return Row(name, "agrees", " ".join(notes), name not in TEXT_ONLY, name in WITH_VIDEO)
 
 
 def take(folder, only=()):
@@ -149,7 +158,7 @@ def take(folder, only=()):
                 assert name in why, why
                 rows.append(Row(name, "refused", why.partition(": ")[2].capitalize()))
                 continue
-            media = [picture] * (name in WITH_PICTURES) + [clip] * (name in WITH_VIDEO)
+            media = [picture] * (name not in TEXT_ONLY) + [clip] * (name in WITH_VIDEO)
             jobs.append((name, write_small(name, config, folder), [oracle.ask(QUESTION, own) for own in media]))
     outcomes = on_two_ranks(jobs, folder / "outcomes.jsonl")
     for name, *job in jobs:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.engines import family_of
-from tpinfer.engine.outputs.tool_calls import call_grammar
+from tpinfer.engine.inputs.call_grammar import call_grammar
 from tpinfer.engine.sampling.guide import GrammarCompiler
 from tpinfer.options import RequestOptions
 
@@ -18,7 +18,7 @@ def accepts(shared):
     compiler = GrammarCompiler(prompter)
 
     def check(text, **options):
-        matcher = compiler.compile(call_grammar(prompter, RequestOptions(tools=TOOLS, **options)))
+        matcher = compiler.compile(call_grammar(prompter, RequestOptions(tools=TOOLS, **options))).matcher
         return matcher.consume_tokens(prompter.tokenizer.encode(text)) and matcher.is_accepting()
 
     return check

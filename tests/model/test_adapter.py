@@ -89,6 +89,68 @@ def test_an_adapter_is_merged_before_floats_are_packed(base, adapters):
     assert all((~torch.isclose(own[name], expected[name], rtol=1e-4)).float().mean() < 1e-3 for name in expected)
 
 
+#: How many tokens are added, whether the embedding is resized for them, the stand-in, and PEFT's settings.
+SAVINGS = {
+    "two tokens in spare rows": (2, False, "llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "resized and saved whole": (400, True, "llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "resized and only adapted": (400, True, "qwen3_vl", {"target_modules": ["q_proj", "embed_tokens"]}),
+    "resized and untouched": (400, True, "llama", {}),
+    "trained rows": (2, False, "qwen3_vl", {"trainable_token_indices": [276, 277, 40]}),
+    "trained rows of both ends": (
+        400,
+        True,
+        "llama",
+        {"trainable_token_indices": {"embed_tokens": [675], "lm_head": [3]}},
+    ),
+    "tied copies": (0, False, "qwen3_vl", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "tied factors": (0, False, "qwen3_vl", {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True}),
+}
+
+
+def test_added_tokens_and_ties_give_pefts_logits_however_they_are_saved(standin, tmp_path):
+    import peft
+
+    cases, expected = [], []
+    for name, (num_added, is_resized, base, settings) in SAVINGS.items():
+        torch.manual_seed(0)
+        model, processor = oracle.load(standin(base))
+        tokenizer = getattr(processor, "tokenizer", processor)
+        tokenizer.add_tokens([f"<new{number}>" for number in range(num_added)])
+        if is_resized:
+            model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, **{"target_modules": ["q_proj"]} | settings)).eval()
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        model.save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+        if not settings.get("ensure_weight_tying"):  # with that, PEFT's merge would add the factors twice
+            model = model.merge_and_unload()
+        question = oracle.ask("Is <new1> or <new399> known?")
+        ids = oracle.inputs_for(processor, question, [])["input_ids"]
+        with torch.inference_mode():
+            expected.append((ids.shape[1], model(input_ids=ids).logits[0, -1].log_softmax(-1).max(0)))
+        cases.append((standin(base), {"lora": tmp_path / name}, [question]))
+    for name, (length, best), [result] in zip(SAVINGS, expected, on_ranks(2, answer_all, cases)[0]):
+        assert (result["prompt_tokens"], result["token_ids"][0]) == (length, best.indices), name
+        assert result["logprobs"][0] == pytest.approx(float(best.values), abs=1e-3), name
+
+
+def test_unsloths_two_orders_of_fused_experts_give_the_same_weights(base, adapter):
+    def grouped(key, value):
+        is_fused_b = "experts" in key and "lora_B" in key
+        return value.unflatten(1, (4, 3)).transpose(1, 2).flatten(1).contiguous() if is_fused_b else value
+
+    expected = whole_weights(base, lora=adapter)
+    standins.edit_json(
+        adapter / "adapter_config.json", lora_B_layout="rank_major", auto_mapping={"unsloth_fixed": True}
+    )
+    torch.testing.assert_close(whole_weights(base, lora=adapter), expected)
+    edit_adapter(adapter, lambda tensors: {key: grouped(key, value) for key, value in tensors.items()})
+    for layout in ("grouped_by_expert", None):
+        standins.edit_json(adapter / "adapter_config.json", lora_B_layout=layout)
+        torch.testing.assert_close(whole_weights(base, lora=adapter), expected)
+
+
 def edit_adapter(folder, change):
     save_file(change(load_file(folder / "adapter_model.safetensors")), folder / "adapter_model.safetensors")
 

@@ -65,6 +65,51 @@ def test_the_config_alone_gives_the_exact_bytes(form, checkpoints, answers, sour
     assert sum(planned) < 0.8 * sum(floats)
 
 
+def with_fused_experts(tensors):
+    """compressed-tensors' experts stacked, with scales for activations and the cache beside them."""
+    fused = {name: value for name, value in tensors.items() if ".experts." not in name}
+    stem = "model.language_model.layers.1"
+    for name, parts in (("gate_up_proj", ["gate_proj", "up_proj"]), ("down_proj", ["down_proj"])):
+        for leaf in ("packed", "scale", "zero_point"):
+            keys = [[f"{stem}.mlp.experts.{expert}.{part}.weight_{leaf}" for part in parts] for expert in range(3)]
+            fused[f"{stem}.mlp.experts.{name}_{leaf}"] = torch.stack(
+                [torch.cat([tensors[k] for k in row]) for row in keys]
+            )
+        fused[f"{stem}.mlp.experts.{name}_activation_scale"] = torch.ones(3)
+    return fused | {f"{stem}.self_attn.{name}_scale": torch.ones(1) for name in "qkv"}
+
+
+def test_packed_experts_may_be_fused_and_modelopt_has_a_file_of_its_own(checkpoints, tmp_path):
+    fused = shutil.copytree(checkpoints["compressed asymmetric"][0], tmp_path / "fused")
+    standins.edit_tensors(fused, with_fused_experts)
+    modelopt = shutil.copytree(checkpoints["compressed fp8 tensor"][0], tmp_path / "modelopt")
+    standins.edit_tensors(
+        modelopt, lambda tensors: {k: v[0] if k.endswith("_scale") else v for k, v in tensors.items()}
+    )
+    standins.edit_json(modelopt / "config.json", quantization_config=None)
+    (modelopt / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    results = on_ranks(3, answer_all, [(folder, {}, [QUESTION]) for folder in (fused, modelopt)])[0]
+    for form, [result] in zip(("compressed asymmetric", "compressed fp8 tensor"), results):
+        oracle.assert_same(result, oracle.answer(checkpoints[form][1], QUESTION, result))
+
+
+def test_llama_4s_experts_run_packed_from_a_checkpoint_and_from_floats(standin, tmp_path):
+    turned = standins.fused_transposed
+    upright = shutil.copytree(standin("llama4"), tmp_path / "upright")
+    standins.edit_tensors(upright, turned)
+    packed, floats, rounded = (tmp_path / name for name in ("packed", "floats", "rounded"))
+    quantisers.write(upright, packed, floats, *quantisers.TOOLS["compressed fp8 channel"]())
+    standins.edit_tensors(floats, turned)
+    model = oracle.load(standin("llama4"))[0]
+    model.load_state_dict(turned(whole_weights(standin("llama4"), quantization="fp8")))
+    model.save_pretrained(shutil.copytree(standin("llama4"), rounded))
+    cases = [(packed, {}, [QUESTION]), (standin("llama4"), {"quantization": "fp8"}, [QUESTION])]
+    for expected, [result] in zip((floats, rounded), on_ranks(2, answer_all, cases)[0]):
+        oracle.assert_same(result, oracle.answer(expected, QUESTION, result))
+    assert all(held.packing for held in family_of(packed).blueprint.holdings(ModelPart()).values() if held.is_stack)
+    assert run(1, "verify", "--model", packed, "--json").json["agrees"]
+
+
 def test_a_bias_that_the_model_lacks_is_passed_over_only_if_it_is_zero(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["gptq asymmetric"][0], tmp_path / "model")
     standins.edit_tensors(folder, lambda own: {k: v + 1 if k.endswith("o_proj.bias") else v for k, v in own.items()})

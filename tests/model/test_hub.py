@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.server import serving
+from tpinfer.errors import InputError
 from tpinfer.model.weights import hub
 from tpinfer.options import ModelOptions
 
@@ -49,6 +50,25 @@ def test_a_busy_hub_is_asked_again_and_a_stale_index_is_passed_over(state):
     state["busy"] = {"/api/": 429, "/tree/": 503}
     assert [path.read_bytes() for path in fetch(with_weights=True).weight_files()] == [b"weights"]
     assert not state["busy"]
+
+
+def test_files_that_an_index_names_beside_the_single_one_are_fetched_too(state, monkeypatch):
+    index = {"weight_map": {"a": hub.SINGLE, "mtp.a": "model_mtp.safetensors"}}
+    monkeypatch.setitem(FILES, hub.INDEX, json.dumps(index).encode())
+    monkeypatch.setitem(FILES, "model_mtp.safetensors", b"head")
+    assert [path.read_bytes() for path in fetch(with_weights=True).weight_files()] == [b"weights", b"head"]
+
+
+def test_offline_a_model_loads_from_what_another_program_has_cached_unless_that_lacks_settings(state, monkeypatch):
+    monkeypatch.setitem(FILES, "trainer_state.json", b"[]")
+    monkeypatch.setitem(FILES, "generation_config.json", b"{ }")
+    folder = fetch(with_weights=True).folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (folder / "trainer_state.json").unlink()
+    assert fetch(with_weights=True).has_weights()
+    (folder / "generation_config.json").unlink()
+    with pytest.raises(InputError, match=r"The cache lacks generation_config\.json"):
+        fetch(with_weights=True)
 
 
 def test_a_plan_after_the_branch_has_moved_leaves_the_old_weights_usable_offline(state, monkeypatch):

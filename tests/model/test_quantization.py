@@ -11,7 +11,6 @@ from tests.support.ranks import on_ranks, run
 from tpinfer.errors import InputError
 from tpinfer.model.load import load_shard
 from tpinfer.model.partition import ModelPart
-from tpinfer.model.weights.quantization import read_quantization
 
 #: Several blocks in both directions, and a width whose thirds, fifths and eighths miss the block edges.
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 384, "num_experts": 4, "num_experts_per_tok": 2}
@@ -81,20 +80,3 @@ def test_scales_that_would_be_misread_are_errors(form, ending, change, message, 
     )
     with pytest.raises(InputError, match=message):
         load_shard(family_of(folder).blueprint, ModelPart(2, 0), torch.device("cpu"))
-
-
-@pytest.mark.parametrize(
-    ("settings", "name"),
-    [
-        ({"quant_method": "awq", "version": "gemv"}, "awq in the gemv layout"),
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors, with no scheme"),
-        ({"load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 with E5M2"),
-        ({"quant_method": "gptq", "bits": 3}, "gptq at 3 bits"),
-        ({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}, "auto-round's mx_fp"),
-        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "gptq in the marlin"),
-    ],
-)
-def test_other_quantisation_is_refused_by_name(settings, name):
-    with pytest.raises(InputError, match=f"quantised with {name}"):
-        read_quantization(settings)

@@ -118,6 +118,42 @@ def test_completions_take_text_or_token_ids_with_no_template(api, moe):
     assert "".join(chunk.choices[0].text for chunk in chunks) == "<|im_start|> Once" + text
 
 
+def test_a_prompt_is_scored_as_evaluations_ask(api, moe):
+    text = "Once upon a time. " * 10
+    ids = torch.tensor([standins.tokenizer().encode(text)])
+    with torch.inference_mode():
+        table = oracle.load(moe)[0](input_ids=ids).logits[0, :-1].log_softmax(-1)
+    expected = pytest.approx(table.gather(1, ids[0, 1:, None])[:, 0].tolist(), abs=1e-3)
+    for max_tokens in (0, 1):  # the second time, the prompt is in the cache
+        fields = {"prompt": [text, ids[0].tolist()], "echo": True, "logprobs": 1, "max_tokens": max_tokens}
+        answer = api.post(fields | {"ignore_eos": True}, "completions").json()
+        assert answer["usage"]["completion_tokens"] == 2 * max_tokens
+        for choice in answer["choices"]:
+            first, *logprobs = choice["logprobs"]["token_logprobs"]
+            assert choice["text"].startswith(text) and len(logprobs) == len(text) - 1 + max_tokens
+            assert first is None and logprobs[: len(text) - 1] == expected
+    [streamed] = events(api.post(fields | {"prompt": text, "stream": True}, "completions"))
+    assert streamed["choices"][0]["logprobs"]["token_logprobs"][1 : len(text)] == expected
+    chat = api.chat("Hi", prompt_logprobs=1, max_tokens=0)
+    assert len(chat["prompt_logprobs"]) == chat["usage"]["prompt_tokens"] and chat["usage"]["completion_tokens"] == 0
+    assert all(1 in [token["rank"] for token in entry.values()] for entry in chat["prompt_logprobs"][1:])
+
+
+def test_vllms_fields_for_frames_choices_and_the_answers_end(api, clip):
+    video = [media_part(data_url(clip), "video_url")]
+    four, eight = (api.chat(video, max_tokens=1, media_io_kwargs={"video": {"num_frames": n}}) for n in (4, 8))
+    assert "4 frames" in " ".join(four["notes"]) and "8 frames" in " ".join(eight["notes"])
+    [choice] = api.chat("Hi", structured_outputs={"choice": ["yes", "no"]})["choices"]
+    assert choice["message"]["content"] == max(["yes", "no"], key=choice["choice_probabilities"].get)
+    fields = {
+        "logit_bias": {"257": 100, "5": 50},
+        "stop_token_ids": [257],
+        "min_tokens": 3,
+        "skip_special_tokens": False,
+    }
+    assert api.chat("Hi", **fields)["usage"]["completion_tokens"] == 4
+
+
 def test_an_answers_form_its_stop_and_its_reasoning(api):
     parsed = api.client.chat.completions.parse(model="first", **asking("Hi"), response_format=Verdict, **UNTHINKING)
     assert isinstance(parsed.choices[0].message.parsed, Verdict)

@@ -47,6 +47,8 @@ def inputs_for(processor, messages, media, reorder=None):
         given |= {"do_sample_frames": False} | (
             {"cap_pixels_per_frame": True} if "Qwen" in type(processor).__name__ else {}
         )
+    if type(processor).__name__ == "Cosmos3EdgeProcessor":
+        given["return_mm_token_type_ids"] = True
     if not processor.chat_template:
         return processor(images=images, text=messages[0]["content"][-1]["text"], return_tensors="pt")
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
@@ -73,6 +75,29 @@ def _answer(folder, messages, media, count, reorder):
 def answer(folder, messages, result, reorder=None):
     """Greedy, for as many tokens as `result` has and from the same frames."""
     return _answer(str(folder), json.dumps(messages), json.dumps(result["media"]), len(result["token_ids"]), reorder)
+
+
+@functools.cache
+def _after_prompt(folder, messages, media):
+    model, processor = load(folder)
+    return model, inputs_for(processor, json.loads(messages), json.loads(media))
+
+
+@functools.cache
+def _forced_logprobs(folder, messages, media, token_ids):
+    model, prompt = _after_prompt(folder, messages, media)
+    answer_ids = torch.tensor([token_ids])
+    inputs = {**prompt, "input_ids": torch.cat([prompt["input_ids"], answer_ids], 1)}
+    for name in inputs.keys() & {"attention_mask", "token_type_ids", "mm_token_type_ids"}:
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(token_ids)), value=int(name == "attention_mask"))
+    with torch.inference_mode():
+        logits = model(**inputs).logits[0, -len(token_ids) - 1 : -1]
+    return logits.log_softmax(-1).gather(1, answer_ids.T)[:, 0].tolist()
+
+
+def forced_logprobs(folder, messages, media, token_ids):
+    """Of each token of a given answer, from one pass over the prompt and that answer."""
+    return _forced_logprobs(str(folder), json.dumps(messages), json.dumps(media), tuple(token_ids))
 
 
 def assert_same(result, expected, tolerance=1e-3):

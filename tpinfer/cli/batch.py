@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from tpinfer import log
 from tpinfer.batch.job import KEPT_MEDIA, Job
+from tpinfer.batch.provenance import short_hash
 from tpinfer.batch.resuming import REDO_CUT_OFF
 from tpinfer.batch.shards import which_shard
 from tpinfer.cli import inputs, signals
@@ -82,6 +83,7 @@ def _model_of(setup: Setup) -> dict[str, Any]:
     files = setup.blueprint.files
     unusual = {
         "tokenizer": setup.model_options.tokenizer if files.tokenizer_folder else None,
+        "hf_overrides": setup.model_options.hf_overrides and short_hash(setup.model_options.hf_overrides),
         "kv_cache_dtype": "fp8" if setup.options.kv_cache_dtype == "fp8" else None,
         "quantization": None if setup.blueprint.quantization else setup.model_options.quantization,
         "lora": files.adapter_identity(),

@@ -69,6 +69,9 @@ def _show(delta: Delta, printer: Printer, world: World) -> None:
 
 
 def _summarise(result: Result) -> None:
+    if result.choice_probabilities:
+        likeliest = sorted(result.choice_probabilities.items(), key=lambda choice: -choice[1])[:5]
+        log.note(f"Choices: {', '.join(f'{text!r:.40} {share:.1%}' for text, share in likeliest)}")
     log.note(f"Load {result.seconds['load']:.1f} s. {speed_text(result)}")
     for memory in result.ranks:
         weights = log.size_text(memory["weight_bytes"])

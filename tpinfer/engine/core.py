@@ -79,7 +79,7 @@ class Core:
 
     def _begin_admitted(self) -> None:
         for sequence in self.scheduler.admitted:
-            generation = self.generations[sequence.request_id]
+            generation = self._owner(sequence.request_id)
             generation.begin()
             if sequence.is_running and sequence.needs_features:
                 self.vision.open(sequence, generation.request.prompt)
@@ -93,15 +93,17 @@ class Core:
             return
         self.scheduler.commit(batch)
         for chunk in chunks:
-            self.generations[chunk.request_id].show_progress(chunk)
+            self._owner(chunk.request_id).show_progress(chunk)
 
     def _collect(self) -> None:
         batch, logits = self.executor.collect(self._may_use_graphs())
         if isinstance(logits, TpinferError):
             self.scheduler.restart()  # any prefix in the cache may rest on what the later stage failed to compute
             self._blame(batch, logits)
-        else:
-            self._sample(batch, logits)
+            return
+        if isinstance(batch, PrefillBatch):
+            self._score_prompts(batch, logits)
+        self._sample(batch, logits)
 
     def _blame(self, batch: Batch, error: TpinferError) -> None:
         """Fail the request whose prefill has failed. If several shared the step, each tries again in one of its own."""
@@ -115,16 +117,17 @@ class Core:
                 self.scheduler.preempt(sequence, save_state=False)
 
     def _may_use_graphs(self) -> bool:
-        return all(self.generations[sequence.request_id].request.graphs for sequence in self.scheduler.running)
+        return all(self._owner(sequence.request_id).request.graphs for sequence in self.scheduler.running)
 
     # Sampling
 
     def _sample(self, batch: Batch, logits: Tensor) -> None:
         """Draw each sequence's next token, and then one more for as long as the drawn token is the next draft."""
         # A sequence can have ended while its batch was on the later stages.
-        rows = {row: sample_id for row, sample_id in batch.sampled_ids.items() if sample_id in self.generations}
+        rows = {row: sample_id for row, sample_id in batch.sampled_ids.items() if sample_id in self.scheduler.sequences}
         drawn_rows: dict[RequestId, list[int]] = defaultdict(list)
         while True:
+            rows = self._weigh_choices(logits, rows)
             tokens = self.drawer.draw(logits, {row: self.generations[sample_id] for row, sample_id in rows.items()})
             for (row, sample_id), token in zip(rows.items(), tokens):
                 drawn_rows[sample_id].append(row)
@@ -151,11 +154,56 @@ class Core:
             self.outbox.add_token(sample_id, token)
 
     def _propose_drafts(self, drawn_rows: dict[RequestId, list[int]]) -> None:
-        going_on = [self.generations[sample_id] for sample_id in drawn_rows if sample_id in self.generations]
+        unfinished = [self.generations[sample_id] for sample_id in drawn_rows if sample_id in self.generations]
+        going_on = [generation for generation in unfinished if not generation.is_choosing]
         rows = {generation.sequence: drawn_rows[generation.sample_id] for generation in going_on}
         drafts = guess_drafts(self.runner, rows, self._may_use_graphs())
         for generation in going_on:
             generation.propose(drafts.get(generation.sequence, []))
+
+    # Tokens that are given and not drawn
+
+    def _score_prompts(self, batch: PrefillBatch, logits: Tensor) -> None:
+        for chunk, rows in batch.logit_rows():
+            generation = self.generations.get(chunk.request_id)
+            if generation and len(rows) > chunk.is_last:
+                first = chunk.stop - len(rows) + 1
+                ids = generation.request.prompt.ids[first : chunk.stop + 1].tolist()
+                num_top = generation.request.sampling.prompt_logprobs or 0
+                scored = self.drawer.look_up(logits, {row: [token_id] for row, token_id in zip(rows, ids)}, num_top)
+                if isinstance(scored, TpinferError):
+                    self._fail_sample(chunk.request_id, scored)
+                    continue
+                self.outbox.add_scores(chunk.request_id, first, [token for [token] in scored])
+            if generation and chunk.is_last and generation.request.only_reads:
+                self._finish(chunk.request_id, None, "length")
+
+    def _weigh_choices(self, logits: Tensor, rows: dict[int, RequestId]) -> dict[int, RequestId]:
+        """Use the rows of sequences that are trying out choices, and return the other rows."""
+        choosing = {row: branch_id for row, branch_id in rows.items() if self._owner(branch_id).is_choosing}
+        for row, branch_id in choosing.items():
+            generation = self.generations.get(branch_id.without_branch)
+            if generation is None:  # its request has just failed
+                continue
+            num_top = generation.request.sampling.top_logprobs or 0
+            found = self.drawer.look_up(logits, {row: generation.next_choice_tokens(branch_id)}, num_top)
+            if isinstance(found, TpinferError):
+                self._fail_sample(branch_id, found)
+                continue
+            opener = generation.advance_search(branch_id, found[0], self.scheduler)
+            if opener:
+                self._append(branch_id, opener)
+            elif generation.search and not generation.search.branches:
+                (*tokens, last), finish_reason = generation.choose()
+                for token in tokens:
+                    self.outbox.add_token(generation.sample_id, token)
+                self._finish(generation.sample_id, last, finish_reason)
+        return {
+            row: sample_id for row, sample_id in rows.items() if row not in choosing and sample_id in self.generations
+        }
+
+    def _owner(self, sequence_id: RequestId) -> Generation:
+        return self.generations[sequence_id.without_branch]
 
     # Ending
 
@@ -165,11 +213,12 @@ class Core:
 
     def _fail_sample(self, sample_id: RequestId, error: TpinferError) -> None:
         """Fail the sample's whole request, unless it has ended already."""
-        if sample_id in self.generations:
+        if sample_id.without_branch in self.generations:
             self.fail(sample_id.with_sample(0), error)
 
     def _remove(self, sample_id: RequestId, save_state: bool) -> Generation:
-        self.scheduler.remove(sample_id, save_state)
         generation = self.generations.pop(sample_id)
+        for sequence_id in generation.sequence_ids:
+            self.scheduler.remove(sequence_id, save_state)
         generation.close()
         return generation

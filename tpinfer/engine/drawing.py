@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import Protocol
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from tpinfer.distributed.group import Group
 from tpinfer.engine.generation import Generation
 from tpinfer.engine.outputs.step_output import SampledToken
-from tpinfer.engine.sampling.sampler import sample
+from tpinfer.engine.sampling.sampler import look_up, sample
 from tpinfer.errors import InputError, TpinferError
 
 
@@ -44,6 +45,31 @@ class Drawer:
             for index, generation in enumerate(drawing)
         ]
 
+    def look_up(
+        self, logits: Tensor, token_ids: dict[int, list[int]], num_top: int
+    ) -> list[list[SampledToken]] | TpinferError:
+        """Return the given tokens with their log-probabilities, for each given row. Every rank gets the same."""
+        given = list(token_ids.values())
+        num_given = sum(map(len, given))
+        if self.group.rank == 0:
+            with torch.inference_mode():
+                found = look_up(_take_rows(logits, list(token_ids)), given, num_top)
+        else:
+            found = torch.zeros(num_given + len(given) * (1 + 2 * num_top), device=self.group.device)
+        values = iter(self._from_first_rank(found))
+        logprobs = [list(islice(values, len(ids))) for ids in given]
+        ranks = list(islice(values, len(given)))
+        if not all(map(math.isfinite, chain(*logprobs))):
+            return self._non_finite_logits()
+        rows = []
+        for ids, row_logprobs, rank in zip(given, logprobs, ranks):
+            top_ids = list(islice(values, num_top))
+            top = tuple(zip(map(int, top_ids), list(islice(values, num_top))))
+            tokens = [SampledToken(token_id, logprob, top) for token_id, logprob in zip(ids, row_logprobs)]
+            tokens[0] = tokens[0]._replace(rank=int(rank))
+            rows.append(tokens)
+        return rows
+
     def _from_first_rank(self, drawn: Tensor) -> list[float]:
         """The other ranks add zeros. float32 holds any token id exactly."""
         if self.group.size == 1:
@@ -72,6 +98,9 @@ class Drawer:
             return sampler_error
         if has_finite_logits:
             return InputError("No token is left to draw, after the penalties, any processors and the answer's form.")
+        return self._non_finite_logits()
+
+    def _non_finite_logits(self) -> TpinferError:
         remedy = f"Try --dtype {' or '.join(self.safer_dtypes)}, and run" if self.safer_dtypes else "Run"
         return TpinferError(f"The model gave non-finite logits. {remedy} `tpinfer verify` to find where.")
 

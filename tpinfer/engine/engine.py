@@ -10,7 +10,7 @@ from tpinfer import log
 from tpinfer.engine.calling.ranks import Ranks
 from tpinfer.engine.calling.settings import EngineSettings
 from tpinfer.engine.calling.started_ranks import StartedRanks
-from tpinfer.engine.outputs.results import Delta, Result
+from tpinfer.engine.outputs.results import Delta, Result, Score
 from tpinfer.errors import TpinferError
 
 if TYPE_CHECKING:
@@ -84,6 +84,14 @@ class Engine:
                 results[index] = result
                 bars[0].advance()
         return [results[index] for index in sorted(results)]
+
+    def score(self, messages: Any, answers: Iterable[str], **options: Any) -> list[Score]:
+        """Return how likely the model is to begin its reply with each of `answers`. The prompt is read once.
+
+        `options` are those for media and for the chat template.
+        """
+        self._end_stream()
+        return self._ranks.score(messages, answers, options)
 
     def close(self) -> None:
         """Free the weights and the cache, so that another model can load, and end any ranks that it started."""

@@ -1,5 +1,6 @@
 """One sample of a request inside the core, from its arrival to its last token."""
 
+import math
 import time
 from functools import cached_property
 
@@ -7,13 +8,16 @@ import torch
 from torch import Tensor
 
 from tpinfer import log
-from tpinfer.engine.outputs.step_output import Completion, SampledToken
+from tpinfer.engine.choosing import ChoiceSearch
+from tpinfer.engine.outputs.step_output import Choice, Completion, SampledToken
 from tpinfer.engine.outputs.transcript import Transcript
 from tpinfer.engine.request import Request
 from tpinfer.engine.sampling.guide import Guide
 from tpinfer.engine.sampling.sampler import Sampler
 from tpinfer.engine.scheduling.batches import Chunk
+from tpinfer.engine.scheduling.scheduler import Scheduler
 from tpinfer.engine.scheduling.sequence import RequestId, Sequence
+from tpinfer.families.choices import Choices
 from tpinfer.families.prompter import Prompter
 from tpinfer.model.cache import CacheSpec
 
@@ -30,6 +34,7 @@ def new_sequences(request_id: RequestId, request: Request, spec: CacheSpec) -> l
         spec.page_size,
         num_pieces=sum(len(visual.pieces) for visual in prompt.visuals),
         keeps_media_whole=spec.keeps_media_whole,
+        first_scored=request.first_scored,
     )
     return [first.fork(sample) for sample in range(request.num_samples)]
 
@@ -46,6 +51,11 @@ class Generation:
         self.tokens: list[SampledToken] = []
         self.accepted_drafts = 0
         self.forced_logits: list[Tensor] = []
+        self.is_thinking = request.prompt.thinking and prompter.think_ids is not None
+        #: How many tokens come before the answer proper, as far as is known.
+        self.answer_start = 0
+        self.search: ChoiceSearch | None = None
+        self.choice: Choice | None = None
         self.progress: log.Progress | None = None
         self.started_at = 0.0
         self.first_token_at = 0.0
@@ -54,13 +64,27 @@ class Generation:
     def sample_id(self) -> RequestId:
         return self.sequence.request_id
 
+    @property
+    def sequence_ids(self) -> list[RequestId]:
+        """Those of its sequences that the scheduler has."""
+        return list(self.search.branches) if self.search else [self.sample_id]
+
     @cached_property
     def sampler(self) -> Sampler:
         request = self.request
         budget = request.sampling.thinking_budget
-        is_guided = request.matcher is not None or budget is not None
-        guide = Guide(self.prompter, request.prompt, request.matcher, budget) if is_guided else None
-        return Sampler(request.sampling, request.prompt.ids, self.sample_id.sample, guide, request.logits_processors)
+        is_guided = request.is_structured or budget is not None
+        guide = Guide(self.prompter, request.prompt, request.form, budget, request.is_structured) if is_guided else None
+        sample = self.sample_id.sample
+        return Sampler(
+            request.sampling, request.prompt.ids, sample, guide, request.logits_processors, self.end_token_ids
+        )
+
+    @cached_property
+    def end_token_ids(self) -> frozenset[int]:
+        sampling = self.request.sampling
+        ids = {*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else self.prompter.end_tokens)}
+        return frozenset(token_id for token_id in ids if token_id < self.prompter.vocab_size)
 
     @cached_property
     def transcript(self) -> Transcript | None:
@@ -95,15 +119,75 @@ class Generation:
         self.tokens.append(token)
         if self.draws:
             self.sampler.append(token.token_id)
-        sampling = self.request.sampling
-        is_full = len(self.tokens) == sampling.max_tokens
-        if token.token_id in self.prompter.end_tokens and not sampling.ignore_eos:
+        is_full = len(self.tokens) == self.request.sampling.max_tokens
+        if token.token_id in self.end_token_ids:
             return "stop"
+        if self.request.choices:
+            self._follow_reasoning(token.token_id)
+            is_full = is_full or (self.is_choosing and not self._has_room_to_choose(self.request.choices))
         if self.transcript:
             self.transcript.add(token.token_id, last=is_full)
             if self.transcript.is_stopped:
                 return "stop"
         return "length" if is_full else None
+
+    # Choices
+
+    @property
+    def is_choosing(self) -> bool:
+        """Whether the answer is to be a choice, and any reasoning before it is over."""
+        return self.request.choices is not None and not self.is_thinking and len(self.tokens) >= self.answer_start
+
+    def next_choice_tokens(self, branch_id: RequestId) -> list[int]:
+        """Return the tokens that may follow a branch. At first, these include any that would open the reasoning."""
+        assert self.request.choices
+        if self.search:
+            return self.search.next_token_ids(branch_id)
+        self.search = ChoiceSearch(self.request.choices, self.sequence)
+        token_ids = self.search.next_token_ids(branch_id)
+        if self.prompter.think_ids and self.request.prompt.may_think and not self.tokens:
+            token_ids.append(self.prompter.think_ids[0])
+        return token_ids
+
+    def advance_search(
+        self, branch_id: RequestId, tokens: list[SampledToken], scheduler: Scheduler
+    ) -> SampledToken | None:
+        """Take those tokens' log-probabilities. Returns the reasoning's opening, if the model prefers that."""
+        assert self.search
+        num_in_choices = len(self.search.next_token_ids(branch_id))
+        for opener in tokens[num_in_choices:]:
+            if opener.logprob > math.log(0.5):
+                self.search = None
+                self.is_thinking = True
+                return opener
+        self.search.advance(branch_id, tokens[:num_in_choices], scheduler)
+        return None
+
+    def choose(self) -> tuple[list[SampledToken], str]:
+        """End the answer, once the search has no branch left. Returns the chosen tokens and the finish reason."""
+        assert self.search
+        sampling = self.request.sampling
+        tokens, self.choice = self.search.pick(f"{sampling.seed}/{self.sample_id.sample}")
+        self.first_token_at = self.first_token_at or time.perf_counter()
+        room = (sampling.max_tokens or 0) - len(self.tokens)
+        if len(tokens) > room:
+            self.tokens += tokens[:room]
+            return tokens[:room], "length"
+        tokens = [*(token._replace(text="") for token in tokens[:-1]), tokens[-1]._replace(text=self.choice.text)]
+        self.tokens += tokens
+        return tokens, "stop"
+
+    def _follow_reasoning(self, token_id: int) -> None:
+        if self.is_thinking and self.prompter.think_ids and token_id == self.prompter.think_ids[1]:
+            self.is_thinking = False
+            self.answer_start = len(self.tokens) + len(self.prompter.after_thinking)
+
+    def _has_room_to_choose(self, choices: Choices) -> bool:
+        """The longest spelling has to fit in the cache after the reasoning."""
+        planned = self.request.pool_needs.fewest - len(self.request.prompt)
+        return len(self.tokens) + choices.depth <= max(planned, self.request.sampling.max_tokens or 0)
+
+    # Drafts and the end
 
     def propose(self, drafts: list[int]) -> None:
         """Set the guesses for the next step. The answer's last token is never computed, so it needs no draft."""
@@ -121,6 +205,7 @@ class Generation:
             seconds={"first_token": first_token_at - started_at, "decode": now - first_token_at},
             accepted_drafts=self.accepted_drafts,
             forced_logits=self.forced_logits,
+            choice=self.choice,
         )
 
     def close(self) -> None:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
 
+from tpinfer.engine.sampling.guide import Form
 from tpinfer.engine.scheduling.sequence import PoolNeeds
+from tpinfer.families.choices import Choices
 from tpinfer.families.prompt import Prompt
 from tpinfer.media import Source
 from tpinfer.options import Sampling
@@ -31,14 +32,23 @@ class Request:
     ends_after_call: bool = False
     #: The grammar that the answer is held to.
     grammar: str | None = None
+    choices: Choices | None = None
+    #: The prompt's tokens from this one on get their log-probabilities.
+    first_scored: int | None = None
+    #: It ends when its prompt has been read, with no answer.
+    only_reads: bool = False
     #: The replica that is to answer it, if that matters.
     replica: int | None = None
     #: These two cannot be sent. Only a replica's first rank, which samples, needs them.
-    matcher: LLMatcher | None = None
+    form: Form | None = None
     logits_processors: tuple[Callable[..., Any], ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "matcher": None, "logits_processors": ()}
+        return {**self.__dict__, "form": None, "logits_processors": ()}
+
+    @property
+    def is_structured(self) -> bool:
+        return self.grammar is not None or self.choices is not None
 
     @property
     def num_samples(self) -> int:

@@ -12,7 +12,8 @@ from tpinfer.families.llava_onevision import LlavaOnevision
 from tpinfer.families.ovis2 import Ovis2
 from tpinfer.families.qwen import Qwen3VL, Qwen25VL, Qwen35
 from tpinfer.families.smolvlm import SmolVLM
-from tpinfer.model.blueprint import Blueprint, read_config
+from tpinfer.model.blueprint import Blueprint
+from tpinfer.model.config import read_config
 from tpinfer.model.weights.hub import ModelFiles
 from tpinfer.options import ModelOptions
 
@@ -41,7 +42,7 @@ EMULATED = "it is emulated, slowly, and attention takes more memory than planned
 
 
 def open_family(files: ModelFiles, options: ModelOptions, has_bfloat16: bool = True) -> Family:
-    config = read_config(files, options.trust_remote_code)
+    config = read_config(files, options)
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)
     else:

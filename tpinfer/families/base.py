@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from tpinfer.families.encoder import Encoder
 from tpinfer.families.prompter import Prompter
+from tpinfer.families.text_only import TEXT_ONLY
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.patching.prepare import check_runnable
 from tpinfer.options import EngineOptions
@@ -40,5 +41,6 @@ class Family:
     def route_remark(self) -> str | None:
         if type(self) is not Family:
             return None
-        misses = "encodes each picture whole and reads no video" if self.prompter.multimodal else "reads text only"
+        takes_pictures = self.prompter.multimodal and self.config.model_type not in TEXT_ONLY
+        misses = "encodes each picture whole and reads no video" if takes_pictures else "reads text only"
         return f"{self.config.model_type} takes the general route, which {misses}."

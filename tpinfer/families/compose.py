@@ -4,19 +4,18 @@ import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jinja2 import TemplateError
 
 from tpinfer import cancellation
 from tpinfer.errors import ContextTooLong, InputError, first_line
+from tpinfer.families.markers import Markers
 from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.prompter import Prompter
+from tpinfer.families.template import TEMPLATE_ERRORS
 from tpinfer.options import TemplateOptions
 
 #: Long text is counted in slices of this many characters, so that the count can stop early.
 SLICE = 100_000
-#: What a template can raise over a message of a shape that it did not expect.
-TEMPLATE_ERRORS = (TemplateError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 def refuse_long_text(prompter: Prompter, text: str, limit: int, why: str) -> None:
@@ -62,10 +61,22 @@ def compose(
     if not len(ids):
         raise InputError("The prompt is empty.")
     is_continued = options.continue_final_message
+    thinking, may_think = _reasoning_state(prompter.markers, template.source, text, is_continued)
+    return Prompt(ids, is_media, visuals, order, thinking, may_think, is_continued)
+
+
+def _reasoning_state(markers: Markers, template: str, text: str, is_continued: bool) -> tuple[bool, bool]:
+    """Return whether the prompt's `text` has opened the model's reasoning, and whether the model may reason at all."""
+    opening = markers.reasoning_opening
+    closing = markers.reasoning_closing
+    if is_continued:
+        is_open = text.rfind(opening) > text.rfind(closing)
+        return is_open, is_open
     ending = text.rstrip()
-    thinking = text.rfind("<think>") > text.rfind("</think>") if is_continued else ending.endswith("<think>")
-    may_think = "<think>" in template.source and not is_continued and not ending.endswith("</think>")
-    return Prompt(ids, is_media, visuals, order, thinking, thinking or may_think, is_continued)
+    if ending.endswith((opening, opening + markers.reasoning_label.rstrip())):
+        return True, True
+    can_reason = (markers.reasons_unasked or opening in template) and markers.reasoning_switch in text
+    return False, can_reason and not ending.endswith(closing)
 
 
 def compose_raw(prompter: Prompter, content: str | Sequence[int]) -> Prompt:

@@ -17,8 +17,11 @@ BREAK = OPEN + CLOSE
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, template: str, media_tokens: Iterable[str]) -> None:
-        """`media_tokens` stand for pictures and videos. They are text in any message."""
+    def __init__(self, tokenizer: Any, template: str, media_tokens: Iterable[str], words: Iterable[str] = ()) -> None:
+        """`media_tokens` stand for pictures and videos. They are text in any message.
+
+        `words` are tokens that an adapter has added. They are real in any message, unless the template writes them.
+        """
         self.tokenizer = tokenizer
         media = {OPEN, CLOSE, *media_tokens}
         added = tokenizer.added_tokens_decoder
@@ -31,10 +34,11 @@ class ControlTokens:
         framing = {
             token.content
             for token in added.values()
-            if token.special and token.content in template and not re.search("tool|think", token.content)
+            if token.special and token.content in template and not re.search("(?i)tool|think|channel", token.content)
         }
         ends = {str(token) for token in (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token) if token}
-        every = media | tags | ends | set(internals.control_tokens(tokenizer, template))
+        controls = {*tags, *internals.control_tokens(tokenizer, template)}
+        every = media | ends | (controls - {word for word in words if word not in template})
         self.table = sorted(every)
         self.numbers = {token: number for number, token in enumerate(self.table)}
         #: What stays text in an ordinary message, in the assistant's, and when the user asks for real tokens.

@@ -11,7 +11,7 @@ from tpinfer.errors import InputError
 from tpinfer.locations import local_path, located
 from tpinfer.options import MediaOptions, PartOptions, suggestion
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 LOCATION_KEYS = ("image", "video", "image_url", "video_url", "url", "path")
 MEDIA_TYPES = ("image", "video", "image_url", "video_url", "input_image")
 TEXT_TYPES = ("text", "input_text", "output_text")
@@ -116,16 +116,20 @@ def _turn(message: Any, defaults: PartOptions) -> Turn:
         raise InputError(f"it needs a role, one of {', '.join(ROLES)}.")
     content = message.get("content")
     listed = _listed_media(message)
-    if content is None and (message.get("tool_calls") or listed):
-        content = ""
+    is_empty = content is None or (isinstance(content, list) and not content)
+    if is_empty and (listed or ROLES[message["role"]] in ("assistant", "tool")):
+        content = message.get("refusal") or ""
     if isinstance(content, str):
         content = [content]
     if not isinstance(content, list | tuple) or not content:
         raise InputError("its content must be text or a list of parts.")
-    _check_tool_calls(message.get("tool_calls") or [])
-    parts = tuple(own for part in (*listed, *content) for own in _parts(part, defaults))
+    parts = tuple(part for given in (*listed, *content) for part in _parts(given, defaults))
     used = ("role", "content", *(MESSAGE_MEDIA_KEYS if listed else ()))
-    return Turn(ROLES[message["role"]], parts, {key: value for key, value in message.items() if key not in used})
+    extra = {key: value for key, value in message.items() if key not in used}
+    if extra.get("function_call"):  # OpenAI's older form of one call
+        extra["tool_calls"] = [{"type": "function", "function": extra.pop("function_call")}]
+    _check_tool_calls(extra.get("tool_calls") or [])
+    return Turn(ROLES[message["role"]], parts, extra)
 
 
 def _listed_media(message: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -152,6 +156,8 @@ def _parts(part: Any, defaults: PartOptions) -> list[str | MediaPart]:
     if not isinstance(part, Mapping):
         raise InputError(f"{part!r:.40} is neither text nor a part with a type.")
     part = {key: value for key, value in part.items() if value is not None}
+    if part.get("type") == "refusal" and isinstance(part.get("refusal"), str):
+        return [_text(part["refusal"])]
     is_media = part.get("type") in MEDIA_TYPES or any(key in part for key in MEDIA_TYPES[:4])
     is_text = isinstance(part.get("text"), str) and (is_media or part.get("type", "text") in TEXT_TYPES)
     if not is_text and (not is_media or "text" in part):

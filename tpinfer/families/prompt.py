@@ -1,7 +1,7 @@
 """A request's input, worked out from headers alone: its tokens, and where pictures and frames go among them."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,10 @@ class Prompt:
     @property
     def placed_visuals(self) -> list[Visual]:
         return [self.visuals[number] for number in self.order]
+
+    def followed_by(self, token_ids: list[int]) -> "Prompt":
+        ids = np.concatenate([self.ids, np.array(token_ids, self.ids.dtype)])
+        return replace(self, ids=ids, is_media=np.pad(self.is_media, (0, len(token_ids))))
 
     def cache_keys(self) -> np.ndarray:
         """Tokens for matching prefixes. Different videos have the same placeholders, so those are replaced."""

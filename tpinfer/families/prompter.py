@@ -16,8 +16,10 @@ from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
 from tpinfer.errors import InputError, first_line
+from tpinfer.families.markers import Markers, markers_of
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.template import ChatTemplate
+from tpinfer.families.text_only import TEXT_ONLY
 from tpinfer.media import Clip, Picture, Sample, limits
 from tpinfer.media.base import Stretch
 from tpinfer.model.blueprint import Blueprint
@@ -113,19 +115,33 @@ class Prompter:
         return frozenset({*configured, self.tokenizer.eos_token_id} - {None})
 
     @cached_property
+    def markers(self) -> Markers:
+        return markers_of(self.tokenizer)
+
+    @cached_property
     def think_ids(self) -> tuple[int, int] | None:
         """The tokens that open and close reasoning."""
         added = self.tokenizer.get_added_vocab()
-        return (added["<think>"], added["</think>"]) if {"<think>", "</think>"} <= added.keys() else None
+        opening = self.markers.reasoning_opening
+        closing = self.markers.reasoning_closing
+        return (added[opening], added[closing]) if opening in added and closing in added else None
 
     @cached_property
     def after_thinking(self) -> list[int]:
         """The tokens between the close of reasoning and the answer."""
-        return internals.encode_piece(self.tokenizer, "\n\n", as_text=False)
+        text = self.markers.after_reasoning
+        return internals.encode_piece(self.tokenizer, text, as_text=False) if text else []
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
         return {number: token.content for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def hidden_tokens(self) -> frozenset[int]:
+        """The tokens that are left out of an answer's text."""
+        added = self.tokenizer.get_added_vocab()
+        special = {number for number, token in self.special_tokens.items() if not self.markers.is_shown(token)}
+        return frozenset(special | {added[token] for token in self.markers.answer_frame if token in added})
 
     @cached_property
     def vocab_size(self) -> int:
@@ -137,6 +153,8 @@ class Prompter:
         return None
 
     def media_refusal(self) -> str | None:
+        if self.config.model_type in TEXT_ONLY:
+            return f"tpinfer runs {self.config.model_type} on text only: {TEXT_ONLY[self.config.model_type]}."
         if self.blueprint.options.language_model_only:
             return "The vision tower is not loaded (--language-model-only), so the model takes text only."
         if not self.has_processor:
@@ -163,11 +181,21 @@ class Prompter:
 
     def _template(self, own: str | None) -> ChatTemplate:
         placeholders = {kind: self.placeholder(kind) for kind in ("image", "video")} if self.has_processor else {}
-        return self.template_type(self.processor, self.name, placeholders, own)
+        return self.template_type(self.processor, self.name, placeholders, own, self._adapters_tokens)
+
+    @cached_property
+    def _adapters_tokens(self) -> set[str]:
+        files = self.blueprint.files
+        is_adapters = files.adapter and files.tokenizer_folder == files.adapter.folder
+        if not is_adapters or not any((files.folder / name).exists() for name in TOKENIZER_FILES):
+            return set()
+        base = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=self.blueprint.options.trust_remote_code)
+        return set(self.tokenizer.get_added_vocab()) - set(base.get_added_vocab())
 
     def expand(self, text: str, visuals: Sequence[Visual]) -> str:
         """Put each visual's text in place of the template's one token for it."""
         images, videos = ([visual.text for visual in visuals if visual.kind == kind] for kind in ("image", "video"))
+        images = internals.with_numbers(self.processor, text, images)
         return self.processor.get_text_with_replacements([text], images, videos)[0][0]
 
     def with_opening(self, ids: np.ndarray, has_template: bool) -> np.ndarray:

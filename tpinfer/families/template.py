@@ -1,7 +1,8 @@
 """A conversation through the chat template, with a line for whatever the template leaves unused."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +10,16 @@ from jinja2 import TemplateError
 
 from tpinfer import cancellation, log
 from tpinfer.errors import InputError
-from tpinfer.families.control_tokens import ControlTokens
+from tpinfer.families import history
+from tpinfer.families.control_tokens import BREAK, ControlTokens
+from tpinfer.families.history import Message, text_part
 from tpinfer.families.messages import MediaPart, Turn
 from tpinfer.model.coupling import internals
 from tpinfer.options import TemplateOptions, suggestion
 from tpinfer.text import parse_json
 
+#: What a template can raise over a message of a shape that it did not expect.
+TEMPLATE_ERRORS = (TemplateError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 #: What templates call their switch for thinking.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 #: Transformers gives a message's reasoning to the template under each of these.
@@ -22,7 +27,9 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class ChatTemplate:
-    def __init__(self, processor: Any, name: str, placeholders: Mapping[str, str], own: str | None = None) -> None:
+    def __init__(
+        self, processor: Any, name: str, placeholders: Mapping[str, str], own: str | None, words: Iterable[str]
+    ) -> None:
         """`placeholders` has the text for an image and for a video. `own` replaces the model's template."""
         self.processor = processor
         self.name = name
@@ -33,18 +40,64 @@ class ChatTemplate:
         self.source = "\n".join(sources)
         self.variables = {variable for source in sources for variable in internals.template_variables(source)}
         media_tokens = [str(token) for kind in placeholders if (token := getattr(processor, f"{kind}_token", None))]
-        self.tokens = ControlTokens(getattr(processor, "tokenizer", processor), self.source, media_tokens)
+        self.tokens = ControlTokens(getattr(processor, "tokenizer", processor), self.source, media_tokens, words)
+
+    # What the template can take is found by trying it.
 
     @cached_property
-    def takes_parts(self) -> bool:
-        """Whether a message's content may be a list. A template that was written for text needs a string."""
-        if not self.placeholders or not self.source:
-            return False
+    def _content_forms(self) -> dict[str, set[type]]:
+        """By role, whether the template shows content that is given as a string, and as a list of parts."""
+        samples: dict[type, Any] = {str: "Alpha Omega", list: [text_part("Alpha"), text_part("Omega")]}
+
+        def forms_shown(role: str, before: list[Message], after: list[Message]) -> set[type]:
+            def shows(content: Any) -> bool:
+                return self._shows([*before, {"role": role, "content": content, "tool_call_id": "a" * 9}, *after])
+
+            return {form for form, content in samples.items() if shows(content)}
+
+        forms = {"user": forms_shown("user", [], [])}
+        user = {"role": "user", "content": "Hi" if str in forms["user"] else [text_part("Hi")]}
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        forms["system"] = forms_shown("system", [], [user])
+        forms["assistant"] = forms_shown("assistant", [user], [user])
+        forms["tool"] = forms_shown("tool", [user, calling], [])
+        return {role: shown or forms["user"] for role, shown in forms.items()}
+
+    @cached_property
+    def _dropped_systems(self) -> set[str]:
+        """Which system messages the template passes over in silence: one that is "later", or one that is "alone"."""
+
+        def said(role: str, text: str) -> Message:
+            return self._shaped({"role": role, "content": [text_part(text)]})
+
+        system = said("system", "Alpha Omega")
+        user = said("user", "Hi")
+        trials = {"later": [said("system", "Hi"), system, user], "alone": [system]}
+        return {kind for kind in trials if not self._shows(trials[kind])} if self._shows([system, user]) else set()
+
+    def _loses_system(self, messages: list[Message]) -> bool:
+        is_system = [message["role"] == "system" for message in messages]
+        kinds = {"later": any(is_system[1:]), "alone": all(is_system)}
+        return any(kinds.values()) and any(kinds[kind] for kind in self._dropped_systems)
+
+    def _shows(self, messages: list[Message]) -> bool:
         try:
-            rendered = self._apply([{"role": "user", "content": [{"type": "text", "text": "Hello"}]}])
-        except (TemplateError, TypeError):
+            rendered = self._apply(messages)
+        except TEMPLATE_ERRORS:
             return False
-        return "Hello" in rendered and "'type'" not in rendered
+        return "Alpha" in rendered and "Omega" in rendered and not re.search(r"""['"]text['"]: """, rendered)
+
+    def _shaped(self, message: Message) -> Message:
+        """Give a message's parts the form that the template shows. Plain text goes as a string where it can."""
+        parts = message["content"]
+        forms = self._content_forms[message["role"]] if self.source else set()
+        is_plain_text = len(parts) == 1 and history.is_all_text(message)
+        if list in forms and not (is_plain_text and str in forms):
+            return message
+        return {**message, "content": self._joined(parts)}
+
+    # Rendering
 
     def render(self, turns: Sequence[Turn], kinds: Sequence[str], description: str, options: TemplateOptions) -> str:
         """With one placeholder for each picture or video, whose `kinds` are in order, and with escapes in the text."""
@@ -59,24 +112,51 @@ class ChatTemplate:
         for turn in turns:
             cancellation.check()
             pattern = self._staying_text(turn.role, options)
-            own = [description if part is None else part for part in turn.parts if not isinstance(part, MediaPart)]
-            texts.append(self.tokens.escape_parts(own, pattern))
+            typed = [description if part is None else part for part in turn.parts if not isinstance(part, MediaPart)]
+            texts.append(self.tokens.escape_parts(typed, pattern))
             escaped = iter(texts[-1])
             parts = [
-                {"type": next(remaining)} if isinstance(part, MediaPart) else {"type": "text", "text": next(escaped)}
+                {"type": next(remaining)} if isinstance(part, MediaPart) else text_part(next(escaped))
                 for part in turn.parts
             ]
             extra = self.tokens.escape(_with_parsed_arguments(turn.extra), pattern)
-            messages.append({**extra, "role": turn.role, "content": parts if self.takes_parts else self._joined(parts)})
+            messages.append({**extra, "role": turn.role, "content": parts})
         variables = self.tokens.escape(self._variables(options), self._staying_text("user", options))
         if not self.source:
-            return self.without_template(messages)
+            return self.without_template(list(map(self._shaped, messages)))
         is_continued = options.continue_final_message
-        text = self._apply(
-            messages, add_generation_prompt=not is_continued, continue_final_message=is_continued, **variables
-        )
+        variables |= {"add_generation_prompt": not is_continued, "continue_final_message": is_continued}
+        text, changes = self._apply_with_repairs(messages, variables)
+        for change in changes:
+            log.note_once(f"The chat template does not take these messages as they are, so {change}.")
         self._remark_on_unused(turns, texts, text)
         return text
+
+    def _apply_with_repairs(self, messages: list[Message], variables: dict[str, Any]) -> tuple[str, list[str]]:
+        """Render the history as it is, or else with the mildest repairs that the template takes. Names those."""
+        repairs = iter(history.REPAIRS)
+        changes: list[str] = []
+        first_error = None
+        while True:
+            cancellation.check()
+            try:
+                if not self._loses_system(messages):
+                    return self._apply(list(map(self._shaped, messages)), **variables), changes
+            except TEMPLATE_ERRORS as error:
+                first_error = first_error or error
+            for repair, change in repairs:
+                repaired = repair(messages)
+                if repaired != messages:
+                    messages = repaired
+                    changes.append(change)
+                    break
+            else:
+                assert first_error
+                raise first_error
+
+    def answer_ids(self, text: str) -> list[int]:
+        """Return the tokens of text that the assistant says just after a prompt."""
+        return self.tokens.tokenize(BREAK + self.tokens.escape(text, self.tokens.always), []).tolist()
 
     def without_template(self, messages: list[dict[str, Any]]) -> str:
         log.note_once(f"{self.name} has no chat template, so it is given the text as it is.")
@@ -102,27 +182,36 @@ class ChatTemplate:
             else:
                 hint = suggestion(name, sorted(self.variables))
                 log.note_once(f"The chat template ignores {name!r} in --chat-template-kwargs.{hint}")
-        if options.thinking:
-            switch = next((name for name in THINKING_SWITCHES if name in self.variables), None)
-            is_on = options.thinking == "on"
-            if switch is None:
-                other = " --thinking-budget 0 skips the reasoning." if "<think>" in self.source and not is_on else ""
-                log.note_once(f"The chat template ignores --thinking, as it has no such switch.{other}")
-            elif variables.setdefault(switch, is_on) != is_on:
-                raise InputError(
-                    f"--thinking {options.thinking} contradicts {switch} in --chat-template-kwargs.", option="thinking"
-                )
+        self._set_thinking(variables, options)
         if options.offered_tools and "tools" in self.variables:
             variables["tools"] = options.offered_tools
         elif options.offered_tools:
             log.note_once("The chat template ignores --tools, so the model is not told of them.")
         return variables
 
+    def _set_thinking(self, variables: dict[str, Any], options: TemplateOptions) -> None:
+        effort = options.reasoning_effort
+        uses_effort = effort is not None and "reasoning_effort" in self.variables
+        if uses_effort:
+            variables.setdefault("reasoning_effort", effort)
+        elif effort not in (None, "none"):
+            log.note_once("The chat template has no levels of effort, so --reasoning-effort can only turn thinking on.")
+        if not (options.thinking or effort):
+            return
+        is_on = options.thinking == "on" if options.thinking else effort != "none"
+        switch = next((name for name in THINKING_SWITCHES if name in self.variables), None)
+        if switch and variables.setdefault(switch, is_on) != is_on:
+            message = f"--thinking {'on' if is_on else 'off'} contradicts {switch} in --chat-template-kwargs."
+            raise InputError(message, option="thinking")
+        if not switch and not uses_effort:
+            other = " --thinking-budget 0 skips the reasoning." if "<think>" in self.source and not is_on else ""
+            log.note_once(f"The chat template ignores --thinking, as it has no such switch.{other}")
+
     def _remark_on_unused(self, turns: Sequence[Turn], texts: list[list[str]], rendered: str) -> None:
         place = 0  # where the latest text was found, since the next is most likely just after it
         for number, (turn, turn_texts) in enumerate(zip(turns, texts), 1):
             # Templates rightly drop an earlier answer's reasoning, and may write a tool's reply as JSON.
-            is_checked = turn.role in ("system", "user")
+            is_checked = turn.role in ("system", "user") or (turn.role == "tool" and "tool" not in self.source)
             for text in map(str.strip, turn_texts if is_checked else ()):
                 if log.has_collected_enough():
                     return
@@ -141,6 +230,7 @@ class ChatTemplate:
 
 def _with_parsed_arguments(extra: Mapping[str, Any]) -> Mapping[str, Any]:
     """OpenAI sends a call's arguments as JSON text, and templates want the object."""
+    extra = {key: value for key, value in extra.items() if value is not None and value != []}  # as SDKs fill in
     if not extra.get("tool_calls"):
         return extra
     return {**extra, "tool_calls": list(map(_parsed_call, extra["tool_calls"]))}

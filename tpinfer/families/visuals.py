@@ -9,6 +9,7 @@ from tpinfer.families.limits import refuse_too_many_media_tokens
 from tpinfer.families.messages import MediaPart, Turn, media_parts
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
+from tpinfer.families.text_only import TEXT_ONLY
 from tpinfer.log import plural
 from tpinfer.media import Clip, Media, Picture, open_media
 from tpinfer.media.base import Stretch
@@ -43,7 +44,8 @@ class Library:
 
 def check_media(prompter: Prompter, parts: Sequence[MediaPart], limits: Mapping[str, int] | None) -> None:
     """What can be refused before any file is opened."""
-    if parts and not prompter.placeholder_ids and (prompter.has_processor or not prompter.multimodal):
+    takes_none = not prompter.placeholder_ids and (prompter.has_processor or not prompter.multimodal)
+    if parts and takes_none and prompter.config.model_type not in TEXT_ONLY:
         raise InputError(f"{prompter.name} takes text only, and cannot be shown {parts[0].location!s:.100}.")
     if parts and (refusal := prompter.media_refusal()):
         raise InputError(refusal)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL.Image import Image
@@ -13,6 +13,8 @@ from tpinfer.media.source import Source
 
 #: Times that differ by less are the same instant.
 EPSILON = 1e-6
+#: In seconds. A frame from before a stretch is part of it if it goes on showing for longer than this.
+GLIMPSE = 0.1
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,12 @@ class Clip(Media):
 
 
 def between(samples: list[Sample], start: float, end: float) -> list[Sample]:
-    """The frames that begin in [start, end); if none does, the one that is showing throughout."""
+    """Return the frames that are seen in [start, end). If others follow, one that shows already is timed `start`."""
     first, stop = (bisect_left(samples, time - EPSILON, key=lambda sample: sample.time) for time in (start, end))
-    return samples[first:stop] or samples[max(first - 1, 0) : max(first, 1)]
+    inside = samples[first:stop]
+    if first and inside and inside[0].time - start > GLIMPSE:
+        return [replace(samples[first - 1], time=start), *inside]
+    return inside or samples[max(first - 1, 0) : max(first, 1)]
 
 
 def even_times(first: float, last: float, count: int) -> list[float]:

@@ -1,5 +1,6 @@
 """Opens a video container so that it can reach no other file or address, and picks its stream."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,31 +9,57 @@ import av
 
 from tpinfer.errors import InputError
 from tpinfer.media import limits
+from tpinfer.media.picture import SEAM_SEARCH_BYTES, SEAMS
 from tpinfer.media.source import Source
 from tpinfer.media.timeline import RAW_STREAMS
 
 #: Demuxers that read the one file. Playlists (hls, dash, concat) are not among them.
-CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,ivf,yuv4mpegpipe,nut,rm,wtv,dv"
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,ivf,yuv4mpegpipe,nut,rm,wtv,dv,dhav"
 #: These are here so that such a file is reported as having no video.
 AUDIO = "mp3,wav,flac,aac"
 DEMUXERS = ",".join((CONTAINERS, *RAW_STREAMS, AUDIO))
 OPTIONS = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none", "max_pixels": str(limits.FRAME_PIXELS)}
+#: How documents and archives begin. FFmpeg would search them, and take a picture or a clip inside for the whole.
+NOT_MEDIA = {
+    "a PDF": rb"(?:\xef\xbb\xbf|\s)*%PDF-",
+    "a ZIP archive or an office document": rb"PK[\3\5\7]",
+    "an office document": rb"\xd0\xcf\x11\xe0|\{\\rtf",
+    "an archive": rb"(?s:.{257})ustar|Rar!|7z\xbc\xaf|\x1f\x8b\x08|!<arch>|07070[127]|MSCF|(?s:.{32769})CD001",
+    "a database": rb"SQLite format 3",
+}
+HEAD_BYTES = 2**16
 
 
 @contextmanager
 def demuxing(source: Source) -> Iterator[tuple[Any, Any]]:
     """The container and its main video stream. FFmpeg's errors inside the block become ones that name the file."""
     with source.open() as file:
+        head = file.read(HEAD_BYTES)
+        _refuse_documents(source.name, head)
+        file.seek(0)
         try:
             container = av.open(file, options=OPTIONS, metadata_errors="replace")
         except (av.FFmpegError, OSError):
-            file.seek(0)
-            raise InputError(f"{source.name}: {_why_unreadable(file.read(64))}.") from None
+            raise InputError(f"{source.name}: {_why_unreadable(head)}.") from None
         with container:
+            if container.format.name == "mjpeg" and not _is_run_of_pictures(source):
+                raise InputError(f"{source.name}: {_why_unreadable(head)}.")
             try:
                 yield container, _main_stream(source.name, container)
             except av.FFmpegError as error:
                 raise InputError(f"{source.name}: the video is damaged or truncated ({error.strerror}).") from None
+
+
+def _refuse_documents(name: str, head: bytes) -> None:
+    for kind, signature in NOT_MEDIA.items():
+        if re.match(signature, head):
+            raise InputError(f"{name}: it is {kind}, and not a picture or video. Save its pages or clips as files.")
+
+
+def _is_run_of_pictures(source: Source) -> bool:
+    """In Motion JPEG one picture follows straight on another. In any other file that holds JPEGs, they lie apart."""
+    with source.open() as file:
+        return file.read(2) == b"\xff\xd8" or re.search(SEAMS["JPEG"], file.read(SEAM_SEARCH_BYTES)) is not None
 
 
 def _why_unreadable(head: bytes) -> str:
@@ -59,6 +86,8 @@ def _main_stream(name: str, container: Any) -> Any:
     if stream.codec_context is None:
         raise InputError(f"{name}: there is no decoder for its video codec.")
     limits.check_pixels(name, stream.codec_context.width, stream.codec_context.height, limits.FRAME_PIXELS)
+    # A later frame that is somewhat too large is refused by name. One that is far too large is never allocated.
+    stream.codec_context.options = {"max_pixels": str(2 * limits.FRAME_PIXELS)}
     return stream
 
 

@@ -3,10 +3,12 @@
 import heapq
 import itertools
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
 
+from tpinfer.media import limits
 from tpinfer.media.base import Sample
 from tpinfer.media.timeline import Timeline
 
@@ -14,6 +16,8 @@ from tpinfer.media.timeline import Timeline
 class Decoded(NamedTuple):
     mark: int
     frame: Any
+    #: The pixels' proportions, as the codec states them by this point.
+    pixel_aspect: Fraction | None
 
 
 def decode(
@@ -21,24 +25,29 @@ def decode(
 ) -> Iterator[Decoded]:
     """From the start, or from a keyframe at or before `target`. `on_loss` gets the mark of each frame that fails."""
     waiting: list[int] = []
+    previous = None
+    codec = stream.codec_context
     own = ((mark, packet) for mark, packet in timeline.packets(container, stream, target) if mark is not None)
     for mark, packet in itertools.chain(own, [(None, None)]):  # no packet drains the decoder
         try:
-            frames = stream.codec_context.decode(packet)
+            frames = codec.decode(packet)
         except av.FFmpegError:
+            limits.check_pixels(timeline.name, codec.width, codec.height, limits.FRAME_PIXELS)
             if mark is not None:
                 on_loss(mark)
             continue
-        if mark is not None and timeline.in_order:
+        if mark is not None and mark != previous and timeline.in_order:
             heapq.heappush(waiting, mark)
+        previous = mark
         for frame in frames:
+            limits.check_pixels(timeline.name, frame.width, frame.height, limits.FRAME_PIXELS)  # a stream can grow
             shown = heapq.heappop(waiting) if waiting else frame.pts
             if shown is None:
                 raise timeline.damaged(mark or timeline.origin)
             if frame.is_corrupt:
                 on_loss(shown)
             else:
-                yield Decoded(shown, frame)
+                yield Decoded(shown, frame, codec.sample_aspect_ratio)
 
 
 class Cursor:

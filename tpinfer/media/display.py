@@ -5,7 +5,9 @@ from fractions import Fraction
 from typing import Any
 
 import av
-from PIL import Image
+from PIL import Image, ImageOps
+
+from tpinfer.media.decoder import Decoded
 
 #: Transfer functions PQ and HLG, by their numbers in ITU-T H.273.
 HDR_TRANSFERS = (16, 18)
@@ -21,28 +23,42 @@ TURNS = {
     (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
     (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
 }
+SIDEWAYS = [turn for (a, *_), turn in TURNS.items() if not a]
 
 
 class Display:
-    """Fixed by the first frame, so that every frame of a video comes out the same size."""
+    """Every frame comes out at the first one's size. A later one of other proportions gets black bars."""
 
-    def __init__(self, frame: Any, pixel_aspect: Fraction | None) -> None:
-        self.stretched = (max(1, round(frame.width * (pixel_aspect or 1))), frame.height)
-        self.turn = None
-        self.size = self.stretched
-        matrix = frame.side_data.get("DISPLAYMATRIX")
-        if matrix:
-            a, b, _, c, d, *_ = struct.unpack("9i", bytes(matrix))
-            sideways = abs(b) > abs(a)
-            corners = (0, b, c, 0) if sideways else (a, 0, 0, d)
-            self.turn = TURNS.get(tuple((value > 0) - (value < 0) for value in corners))  # type: ignore[arg-type]
-            self.size = self.stretched[::-1] if sideways and self.turn is not None else self.stretched
+    def __init__(self, first: Decoded, container_aspect: Fraction | None) -> None:
+        #: The container's word on the pixels' proportions holds until the codec's changes.
+        self.aspects = {first.pixel_aspect: container_aspect}
+        self.turn = _turn_of(first.frame, None)
+        width, height = self._stretched(first)
+        self.size = (height, width) if self.turn in SIDEWAYS else (width, height)
 
-    def show(self, frame: Any, tone_mapper: "ToneMapper") -> Image.Image:
-        image = Image.fromarray(tone_mapper(frame).to_ndarray(format="rgb24"))
-        if image.size != self.stretched:
-            image = image.resize(self.stretched, Image.Resampling.BICUBIC)
-        return image if self.turn is None else image.transpose(self.turn)
+    def _stretched(self, decoded: Decoded) -> tuple[int, int]:
+        aspect = self.aspects.get(decoded.pixel_aspect, decoded.pixel_aspect)
+        return max(1, round(decoded.frame.width * (aspect or 1))), decoded.frame.height
+
+    def show(self, decoded: Decoded, tone_mapper: "ToneMapper") -> Image.Image:
+        image = Image.fromarray(tone_mapper(decoded.frame).to_ndarray(format="rgb24"))
+        turn = _turn_of(decoded.frame, self.turn)
+        width, height = self._stretched(decoded)
+        room = self.size[::-1] if turn in SIDEWAYS else self.size
+        scale = min(room[0] / width, room[1] / height)
+        image = image.resize((max(1, round(width * scale)), max(1, round(height * scale))), Image.Resampling.BICUBIC)
+        if image.size != room:
+            image = ImageOps.pad(image, room)
+        return image if turn is None else image.transpose(turn)
+
+
+def _turn_of(frame: Any, unless_stated: Image.Transpose | None) -> Image.Transpose | None:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if not matrix:
+        return unless_stated
+    a, b, _, c, d, *_ = struct.unpack("9i", bytes(matrix))
+    corners = (0, b, c, 0) if abs(b) > abs(a) else (a, 0, 0, d)
+    return TURNS.get(tuple((value > 0) - (value < 0) for value in corners))  # type: ignore[arg-type]
 
 
 class ToneMapper:
@@ -50,11 +66,13 @@ class ToneMapper:
 
     def __init__(self) -> None:
         self.graph: Any = None
+        self.built_for: tuple[int, int, str] | None = None
 
     def __call__(self, frame: Any) -> Any:
         if frame.color_trc not in HDR_TRANSFERS:
             return frame
-        if self.graph is None:
+        if self.built_for != (frame.width, frame.height, frame.format.name):
+            self.built_for = (frame.width, frame.height, frame.format.name)
             self.graph = graph = av.filter.Graph()
             source = graph.add_buffer(
                 width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1, 1000)

@@ -32,6 +32,7 @@ class Animation(Clip):
                 if index >= limits.SAMPLED_FRAMES:
                     raise InputError(f"{self.name}: it has more than the limit of {limits.SAMPLED_FRAMES:,} frames.")
                 cancellation.check()
+                limits.check_pixels(self.name, *frame.size, limits.FRAME_PIXELS)  # a GIF's canvas can grow
                 frame.load()  # WebP gives a frame's duration only then
                 self.samples.append(Sample(elapsed / 1000, index))
                 shown = frame.info.get("duration", 0)
@@ -44,7 +45,7 @@ class Animation(Clip):
                 for index in range(min(image.tell() + 1, sample.mark), sample.mark + 1):  # each builds on the last
                     cancellation.check()
                     image.seek(index)
-                yield to_rgb(ImageOps.exif_transpose(image))
+                yield ImageOps.pad(to_rgb(ImageOps.exif_transpose(image)), (self.width, self.height))
 
 
 class FrameList(Clip):

@@ -10,6 +10,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.media import limits
 from tpinfer.media.base import Media
@@ -56,10 +57,22 @@ class Picture(Media):
             if check:
                 image.draft(None, (1, 1))  # JPEG then decodes at an eighth of the size, which finds the same damage
                 image.load()
+            if _has_further_pages(image):
+                log.note_once(f"warning: {self.name} has several pages or pictures, and only one is shown.")
 
     def read(self) -> Image.Image:
         with decoding(self.sources[0]) as image:
             return to_rgb(ImageOps.exif_transpose(image))
+
+
+def _has_further_pages(image: Image.Image) -> bool:
+    if image.format not in ("TIFF", "HEIF") or not getattr(image, "is_animated", False):
+        return False
+    with suppress(OSError, ValueError, SyntaxError, EOFError, TypeError):
+        image.seek(1)
+        is_preview = image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
+        return not is_preview
+    return True
 
 
 def open_picture(source: Source, check: bool = True) -> Picture | None:

@@ -6,20 +6,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from operator import attrgetter
 from typing import Any
 
 import av
 
 from tpinfer import cancellation
 from tpinfer.errors import InputError
+from tpinfer.media import clocks
 
 #: Frames with no container around them.
 RAW_STREAMS = (
     *("h261", "h263", "h264", "hevc", "vvc", "m4v", "mpegvideo", "vc1", "obu", "av1", "dirac", "dnxhd"),
     *("mjpeg", "mpjpeg", "jpeg_pipe", "png_pipe"),
 )
-#: Formats whose packets carry no presentation time, or only some of them do.
-UNTIMED = (*RAW_STREAMS, "mpeg")
+#: Formats whose times are incomplete, and in which FFmpeg cannot seek exactly.
+PATCHY = ("mpeg", "dhav")
+#: FFmpeg's field orders from this one on are those of interlaced video.
+TOP_FIELD_FIRST = 2
 #: The longest line between the parts of a multipart stream.
 BOUNDARY_BYTES = 80
 
@@ -32,11 +36,13 @@ class Timeline:
     in_order: bool
     #: The mark of the first frame that is shown.
     origin: int = 0
+    is_interlaced: bool = False
 
     @classmethod
     def of(cls, name: str, container: Any, stream: Any) -> "Timeline":
         reordered_avi = container.format.name == "avi" and bool(stream.codec_context.has_b_frames)
-        return cls(name, stream.time_base, container.format.name in UNTIMED or reordered_avi)
+        in_order = container.format.name in (*RAW_STREAMS, *PATCHY) or reordered_avi
+        return cls(name, stream.time_base, in_order, is_interlaced=stream.codec_context.field_order >= TOP_FIELD_FIRST)
 
     def seconds(self, mark: int) -> float:
         return (mark - self.origin) * self.tick.numerator / self.tick.denominator
@@ -48,11 +54,15 @@ class Timeline:
         return InputError(f"{self.name}: the video is damaged or truncated near {max(0, self.seconds(mark)):.1f} s.")
 
     def packets(self, container: Any, stream: Any, target: int | None) -> Iterator[tuple[int | None, Any]]:
-        """From the start, or from a keyframe at or before `target`. Other streams' packets come with no mark."""
+        """From the start, or from a keyframe at or before `target`.
+
+        Other streams' packets come with no mark, and a frame's second field has the mark of its first.
+        """
         count = 0
         last = self.origin if target is None else target
         gaps = _Gaps(container.format.name)
-        step = max(1, round(1 / (stream.guessed_rate or 25) / self.tick))
+        fields = clocks.Fields(self.field_ticks(stream))
+        clock = self._clock(container, stream)
         for packet in self._seek(container, stream, target):
             cancellation.check()
             if not packet.size:
@@ -64,10 +74,13 @@ class Timeline:
             if not own or not (count or packet.is_keyframe):
                 yield None, packet
                 continue
-            mark = packet.pts if not self.in_order else packet.dts if container.format.name == "avi" else count * step
+            if fields.is_second(packet):
+                yield last, packet
+                continue
+            mark = clock(packet)
             if mark is None:
                 raise self.damaged(last)
-            if count and packet.is_keyframe and mark < last:
+            if count and packet.is_keyframe and mark < last and container.format.name not in PATCHY:
                 raise InputError(
                     f"{self.name}: its clock goes back after {self.seconds(last):.1f} s, as when recordings are "
                     "joined end to end. `ffmpeg -i FILE -c copy out.mp4` mends that."
@@ -75,6 +88,20 @@ class Timeline:
             count = count + 1
             last = mark
             yield mark, packet
+
+    def field_ticks(self, stream: Any) -> int:
+        """Return how long a field lasts, or 0 if no packet can be a single field."""
+        codec = stream.codec_context
+        has_fields = self.is_interlaced and codec.name == "h264" and codec.framerate
+        return round(1 / codec.framerate / self.tick / 2) if has_fields else 0
+
+    def _clock(self, container: Any, stream: Any) -> clocks.Clock:
+        step = 2 * self.field_ticks(stream) or max(1, round(1 / (stream.guessed_rate or 25) / self.tick))
+        if container.format.name in RAW_STREAMS:
+            return clocks.counting(step)
+        if container.format.name in PATCHY:
+            return clocks.PatchyClock(step, int(1 / self.tick))
+        return attrgetter("dts" if self.in_order else "pts")
 
     def _seek(self, container: Any, stream: Any, target: int | None) -> Iterator[Any]:
         """Some containers land after the time asked for, or between keyframes. Then ask for earlier and earlier."""

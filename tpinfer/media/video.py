@@ -14,6 +14,7 @@ from PIL.Image import Image
 from tpinfer.errors import InputError
 from tpinfer.media import limits
 from tpinfer.media.base import EPSILON, Clip, Sample, Stretch, between, even_times
+from tpinfer.media.clocks import REORDER
 from tpinfer.media.container import check_complete, demuxing
 from tpinfer.media.decoder import Cursor, Decoded, decode
 from tpinfer.media.display import Display, ToneMapper
@@ -22,8 +23,6 @@ from tpinfer.media.timeline import Timeline
 
 #: A video with fewer frames is listed whole. A longer one is listed only around the times that are wanted.
 SHORT = 2000
-#: No codec moves a frame further than this from its place, so a listing is complete this many packets back.
-REORDER = 32
 #: Frames that cannot be decoded are put up with for this long in a row, and for this share of the video in all.
 LOST_SECONDS, LOST_SHARE = 1.0, 0.1
 
@@ -37,8 +36,10 @@ class Video(Clip):
         self.last_end = 0.0  # in seconds, over every stream
         with demuxing(source) as (container, stream):
             self.timeline = Timeline.of(self.name, container, stream)
-            origin, first = self._first_frame(container, stream)
-            self.timeline = replace(self.timeline, origin=origin)
+            first = self._first_frame(container, stream)
+            is_interlaced = self.timeline.is_interlaced or first.frame.interlaced_frame
+            self.timeline = replace(self.timeline, origin=first.mark, is_interlaced=is_interlaced)
+            self.field_ticks = self.timeline.field_ticks(stream)
             self.display = Display(first, stream.sample_aspect_ratio)
         self.width, self.height = self.display.size
         limits.check_pixels(self.name, self.width, self.height, limits.FRAME_PIXELS)
@@ -78,16 +79,18 @@ class Video(Clip):
                 cursor.move_to(sample)
                 yield self.display.show(self._nearest(sample, cursor.before, cursor.after), tone_mapper)
 
-    def _nearest(self, sample: Sample, before: Decoded | None, after: Decoded | None) -> Any:
+    def _nearest(self, sample: Sample, before: Decoded | None, after: Decoded | None) -> Decoded:
         """The sample's own frame or, if a short stretch around it is lost, the nearest good one."""
         if after and after.mark == sample.mark:
-            return after.frame
+            return after
+        if before and sample.mark - before.mark < 1.5 * self.field_ticks:  # the sample is that frame's second field
+            return before
         start = self.timeline.seconds(before.mark) if before else 0.0
         end = self.timeline.seconds(after.mark) if after else self.duration
         if not (before or after) or end - start > self._tolerated_loss() + 1 / self.rate + EPSILON:
             raise self.timeline.damaged(sample.mark)
         self._lose(sample.mark)
-        return min(filter(None, (before, after)), key=lambda good: abs(good.mark - sample.mark)).frame
+        return min(filter(None, (before, after)), key=lambda good: abs(good.mark - sample.mark))
 
     def _tolerated_loss(self) -> float:
         """In seconds. In a slide show, one frame is longer than that."""
@@ -137,12 +140,17 @@ class Video(Clip):
                     reached = self.timeline.seconds(min(batch))
 
     def _list(self, container: Any, stream: Any, target: int | None) -> Iterator[int]:
+        previous = None
         for mark, packet in self.timeline.packets(container, stream, target):
             stamp = packet.dts if packet.pts is None else packet.pts
             if stamp is not None:
                 self.last_end = max(self.last_end, (stamp + (packet.duration or 0)) * float(packet.time_base))
             if mark is None:
                 continue
+            if mark == previous and mark in self.frames:
+                self.frames[mark] += packet.duration or 0
+                continue
+            previous = mark
             if packet.is_keyframe:
                 self.keyframes.add(mark)
             if mark >= self.timeline.origin and not packet.is_discard:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 import transformers
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     GenerationConfig,
@@ -26,10 +24,10 @@ from tpinfer.model.blocks import find_blocks
 from tpinfer.model.cache import CacheSpec
 from tpinfer.model.coupling import internals
 from tpinfer.model.extra import mtp
-from tpinfer.model.layers import KINDS
+from tpinfer.model.layers import KINDS, experts
 from tpinfer.model.partition import Block, Cut, ModelPart, Shard, partition
 from tpinfer.model.weights import checkpoint
-from tpinfer.model.weights.adapter import Adapter
+from tpinfer.model.weights.adapter import Adapter, vocabulary_with
 from tpinfer.model.weights.holding import Holding, in_floats, is_stack, packed
 from tpinfer.model.weights.hub import ModelFiles
 from tpinfer.model.weights.quantization import PACKED_AT_LOAD, read_quantization
@@ -39,32 +37,6 @@ from tpinfer.model.weights.stored import Fragment, read_headers
 from tpinfer.options import ModelOptions
 from tpinfer.options.engine import MOST_DRAFTS
 
-#: What to use in place of model types that Transformers does not know.
-ALTERNATIVES = {"internvl_chat": "Use the repository whose name ends in -hf, such as OpenGVLab/InternVL3-14B-hf."}
-
-
-def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
-    try:
-        raw = json.loads((files.folder / "config.json").read_bytes())
-        kind = raw["model_type"]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"The config.json of {files.name} is not JSON with a model_type: {error}.") from None
-    if kind == "deepseek_vl_v2":
-        from tpinfer.model.extra.deepseek_vl2 import translated_config  # it imports two models, which takes a while
-
-        with reading(f"The config of {files.name}"):
-            return translated_config(raw)
-    if kind in ALTERNATIVES or (
-        kind not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw)
-    ):
-        other = "It brings its own code, which --trust-remote-code allows." if "auto_map" in raw else ""
-        unknown = f"Transformers {transformers.__version__} cannot load {files.name}, whose type is {kind}."
-        raise InputError(f"{unknown} {ALTERNATIVES.get(kind, other)}".strip())
-    try:
-        return AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise InputError(f"The config of {files.name} cannot be used: {' '.join(str(error).split())}") from None
-
 
 class Blueprint:
     def __init__(self, files: ModelFiles, config: PreTrainedConfig, dtype: torch.dtype, options: ModelOptions) -> None:
@@ -72,9 +44,11 @@ class Blueprint:
         self.config = config
         self.dtype = dtype
         self.options = options
-        self.quantization = read_quantization(getattr(config, "quantization_config", None), options.quantization)
+        self.quantization = read_quantization(config, files.folder, options.quantization)
         self.whole: Blueprint | None = None  # if this has only the first layers of it
         self.skeleton = self.build()
+        if files.adapter:
+            self._resize_vocabulary(vocabulary_with(files.adapter, self.skeleton))
         #: The skeleton's, by name. A plan looks up every block many times.
         self.module = functools.cache(self.skeleton.get_submodule)
         self.tied = internals.tied_names(self.skeleton)
@@ -84,6 +58,15 @@ class Blueprint:
         self.shapes = {
             name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)
         }
+
+    def _resize_vocabulary(self, size: int) -> None:
+        if size == self.skeleton.get_input_embeddings().num_embeddings:
+            return
+        self.config = copy.deepcopy(self.config)
+        for config in (self.config, self.config.get_text_config()):
+            if "vocab_size" in vars(config):
+                config.vocab_size = size
+        self.skeleton = self.build()
 
     @property
     def dtype_name(self) -> str:
@@ -127,6 +110,8 @@ class Blueprint:
             raise InputError(f"{self.config.model_type} needs another package: {first_line(error)}") from None
         if self.options.speculate == "mtp":
             mtp.add_head(model, self.dtype)
+        if self.is_packed:
+            experts.hold_by_rows(model)
         if self.has_generation_config:
             with reading(f"The generation_config.json of {self.files.name}"):
                 model.generation_config = GenerationConfig.from_pretrained(self.files.folder)
@@ -141,12 +126,10 @@ class Blueprint:
         if self.whole:
             kept = self.skeleton.state_dict()
             return {name: fragments for name, fragments in self.whole.fragments.items() if name in kept}
-        fragments = checkpoint.match(self.skeleton, read_headers(self.files.weight_files()), self.quantization)
-        replacements = self.adapter.replacements if self.adapter else {}
-        for second, first in self.tied.items():
-            if first in replacements:  # the other end keeps what the checkpoint has
-                fragments.setdefault(second, fragments[first])
-        return fragments | {name: [fragment] for name, fragment in replacements.items()}
+        stored = read_headers(self.files.weight_files())
+        resizable = self.adapter.vocabulary_parameters if self.adapter else ()
+        fragments = checkpoint.match(self.skeleton, stored, self.quantization, resizable)
+        return self.adapter.applied_to(fragments) if self.adapter else fragments
 
     @cached_property
     def adapter(self) -> Adapter | None:
@@ -278,9 +261,10 @@ class Blueprint:
         if count:
             yield f"Each rank reads {log.plural(count, 'tensor')} whole, one at a time, to convert them."
         if self._packed_at_load:
-            yield "The layers' weights are packed to FP8 as they load."
+            but = ", but for the experts, whose kind runs only in floats" if self._float_only_experts else ""
+            yield f"The layers' weights are packed to FP8 as they load{but}."
         if self.adapter:
-            count = len(self.adapter.pairs.keys() | self.adapter.replacements.keys())
+            count = len(self.adapter.changed_parameters)
             yield f"The adapter {self.adapter.name} changes {log.plural(count, 'tensor')}."
 
     def unsplit_share(self) -> float:
@@ -323,11 +307,19 @@ class Blueprint:
         """The layers' large matrices. Those with one row for each head are gates, which rounding would upset."""
         if self.quantization or not self.options.quantization:
             return frozenset()
-        shardings = [sharding for block in self.blocks if block.kind != "vocabulary" for sharding in block.shardings]
+        blocks = [
+            block for block in self.blocks if block.kind != "vocabulary" and block not in self._float_only_experts
+        ]
+        shardings = [sharding for block in blocks for sharding in block.shardings]
         wide = [sharding.parameter for sharding in shardings if sharding.dim or sharding.segments[0][1] > 1]
         return frozenset(
             name for name in wide if len(self.shapes[name][0]) == 2 or is_stack(name, self.shapes[name][0])
         )
+
+    @cached_property
+    def _float_only_experts(self) -> list[Block]:
+        routed = [block for block in self.blocks if block.kind == "experts"]
+        return [block for block in routed if not experts.has_kernel(self.module(block.module))]
 
     def _holding(self, name: str, cut: Cut | None, scheme: Scheme | None) -> Holding:
         whole, dtype = self.shapes[name]
@@ -336,5 +328,7 @@ class Blueprint:
             return packed(floats, PACKED_AT_LOAD, whole[-1], row_parts=1, adapter_rank=0)
         if scheme is None:
             return floats
+        if floats.is_stack and self._float_only_experts:
+            raise InputError(f"The experts of {self.config.model_type} run only in floats, and these are quantised.")
         row_parts = 2 if floats.is_stack and name.endswith("gate_up_proj") else 1
         return packed(floats, scheme, whole[-1], row_parts, self.adapter.rank(name) if self.adapter else 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from tpinfer.errors import InputError
 from tpinfer.log import plural
@@ -12,6 +12,8 @@ from tpinfer.options.parsers import count, fraction, name, one_of, positive, tok
 
 #: By --speculate: the most drafts for one sequence in one step.
 MOST_DRAFTS = {"off": 0, "ngram": 8, "mtp": 3}
+#: The most prompt tokens that a step scores. Each takes a row of logits.
+SCORED_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ModelOptions(Options):
     lora: str | None = option(name, "ID_OR_DIR", "a PEFT LoRA adapter to apply to the model")
     quantization: str | None = option(name, "fp8", "pack a checkpoint in floats as it loads", alias="-q")
     tp_plan: Mapping[str, str] | None = option(parsers.tp_plan, "FILE", "JSON rules in place of the model's own plan")
+    hf_overrides: Mapping[str, Any] | None = option(parsers.json_object, "JSON", "values in place of config.json's")
     trust_remote_code: bool = switch("allow Python code that comes with the model")
     tokenizer: str | None = option(name, "ID_OR_DIR", "take the tokenizer and its chat template from here")
     language_model_only: bool = switch("leave the vision tower unloaded, and take text only")

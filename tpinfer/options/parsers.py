@@ -26,6 +26,9 @@ PROCESSOR_ARGUMENTS = (
     *("size", "min_pixels", "max_pixels", "total_pixels", "video_tokens"),
     *("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "video_start", "video_end"),
 )
+MOST_CHOICES = 10_000
+MOST_CHOICE_CHARACTERS = 400_000
+MOST_STOP_TOKENS = 256
 
 
 def boolean(value: Any) -> bool:
@@ -128,6 +131,12 @@ def on_or_off(value: Any) -> str:
         raise ValueError("on or off") from None
 
 
+def effort(value: Any) -> str:
+    if not re.fullmatch(r"\w{1,20}", str(value)):
+        raise ValueError("a word such as none, low or high")
+    return str(value)
+
+
 def count_or_max(value: Any) -> int | str:
     try:
         return "max" if str(value).strip().lower() == "max" else count(value)
@@ -140,6 +149,30 @@ def texts(value: Any) -> tuple[str, ...] | None:
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) and item for item in items):
         raise ValueError("text that is not empty, or a list of such")
     return tuple(items) or None
+
+
+def choices(value: Any) -> tuple[str, ...] | None:
+    items = texts(value) or ()
+    if len(items) > MOST_CHOICES or sum(map(len, items)) > MOST_CHOICE_CHARACTERS:
+        raise ValueError(f"at most {MOST_CHOICES:,} texts, with {MOST_CHOICE_CHARACTERS:,} characters in all")
+    return items or None
+
+
+def token_ids(value: Any) -> tuple[int, ...] | None:
+    wanted = f"at most {MOST_STOP_TOKENS:,} token ids, as in [2, 198]"
+    items = any_json(value)
+    if not isinstance(items, list):
+        items = [items]
+    if len(items) > MOST_STOP_TOKENS:
+        raise ValueError(wanted)
+    return tuple(map(number(wanted, lambda n: n >= 0, whole=True), items)) or None
+
+
+def json_object(value: Any) -> dict[str, Any] | None:
+    content = any_json(value)
+    if not isinstance(content, dict):
+        raise ValueError("a JSON object")
+    return content or None
 
 
 def functions(value: Any) -> tuple[Callable[..., Any], ...] | None:

@@ -13,6 +13,8 @@ from tpinfer.options.base import Options, flag, option, switch
 from tpinfer.options.parsers import clock, count, fraction, number, penalty, positive
 
 MOST_SAMPLES, MOST_TOP_LOGPROBS = 128, 100
+top_count = number(f"a whole number from 0 to {MOST_TOP_LOGPROBS}", lambda n: 0 <= n <= MOST_TOP_LOGPROBS, whole=True)
+count_from_zero = number("a whole number from 0 up", lambda n: n >= 0, whole=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +40,15 @@ class Sampling(Options):
         alias="--num-samples",  # torchrun takes --n for the start of one of its own flags
     )
     stop: tuple[str, ...] | None = option(parsers.texts, "TEXT", "end the answer before this text; repeatable")
+    stop_token_ids: tuple[int, ...] | None = option(
+        parsers.token_ids, "IDS", "end the answer at any of these: [2, 198]"
+    )
+    min_tokens: int | None = option(count_from_zero, "N", "let nothing end the answer before N tokens")
     ignore_eos: bool = switch("go on past the end token")
-    top_logprobs: int | None = option(
-        number(f"a whole number from 0 to {MOST_TOP_LOGPROBS}", lambda n: 0 <= n <= MOST_TOP_LOGPROBS, whole=True),
-        "K",
-        "give the K likeliest tokens at each position",
-    )
-    thinking_budget: int | None = option(
-        number("a whole number from 0 up", lambda n: n >= 0, whole=True), "N", "close the reasoning after N tokens"
-    )
+    skip_special_tokens: str | None = option(parsers.on_or_off, "on|off", "off keeps such as <|im_start|> in the text")
+    top_logprobs: int | None = option(top_count, "K", "give the K likeliest tokens at each position")
+    prompt_logprobs: int | None = option(top_count, "K", "score the prompt's tokens too, with the K likeliest")
+    thinking_budget: int | None = option(count_from_zero, "N", "close the reasoning after N tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +57,7 @@ class StructuredOutput(Options):
 
     json_schema: Mapping[str, Any] | None = option(parsers.json_schema, "FILE", "answer in JSON that fits the schema")
     regex: str | None = option(parsers.text, "PATTERN", "answer with text that matches as a whole")
-    choice: tuple[str, ...] | None = option(parsers.texts, "TEXT", "answer with one of these; repeatable")
+    choice: tuple[str, ...] | None = option(parsers.choices, "TEXT", "answer with the likeliest of these; repeatable")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,13 +67,15 @@ class StructuredOutput(Options):
             raise InputError(message, option=given[0])
         self.grammar()
 
+    @property
+    def has_form(self) -> bool:
+        return any(getattr(self, name) is not None for name in StructuredOutput.names())
+
     def grammar(self) -> str | None:
-        """In llguidance's form. Raises if it could not be enforced."""
+        """Return the schema or the regex in llguidance's form. Raises if it could not be enforced."""
         if self.json_schema is not None:
             return grammars.from_json_schema(self.json_schema)
-        if self.regex is not None:
-            return grammars.from_regex(self.regex)
-        return grammars.from_choices(self.choice) if self.choice else None
+        return None if self.regex is None else grammars.from_regex(self.regex)
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """A new form takes the place of the old, of whichever kind."""
@@ -86,6 +90,7 @@ class TemplateOptions(Options):
     """Chat template"""
 
     thinking: str | None = option(parsers.on_or_off, "on|off", "for a model that can answer either way")
+    reasoning_effort: str | None = option(parsers.effort, "LEVEL", "such as low or high; none turns thinking off")
     tools: Sequence[Mapping[str, Any]] | None = option(
         parsers.tools, "FILE", "functions that it may call, in OpenAI's form"
     )
@@ -183,11 +188,15 @@ class RequestOptions(Sampling, StructuredOutput, TemplateOptions, MediaOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.stop and self.grammar():
-            raise InputError(
-                "--stop could cut a structured answer short, so it goes without a schema, regex or choice.",
-                option="stop",
-            )
+        for name in ("stop", "stop_token_ids"):
+            if getattr(self, name) and self.has_form:
+                message = (
+                    f"{flag(name)} could cut a structured answer short, so it goes without a schema, regex or choice."
+                )
+                raise InputError(message, option=name)
+        if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
+            message = f"--min-tokens ({self.min_tokens:,}) is more than --max-tokens ({self.max_tokens:,})."
+            raise InputError(message, option="min_tokens")
 
     def updated_from_file(self, values: Mapping[str, Any], folder: Path) -> Self:
         """Paths in a file are relative to that file."""

@@ -27,6 +27,7 @@ class Job:
     max_num_seqs: int = 1
     graphs: bool = True
     kv_cache_dtype: str = "auto"
+    scores_prompt: bool = False
 
 
 def max_num_batched_tokens(options: EngineOptions, cuda: bool) -> int:
@@ -71,7 +72,8 @@ def size_job(
     tokens, visuals, thinking = (
         (prompt, [], False) if isinstance(prompt, int) else (len(prompt), prompt.visuals, prompt.thinking)
     )
-    wanted = sampling.max_tokens or _planned_answer_tokens(thinking, sampling.thinking_budget)
+    usual = max(_planned_answer_tokens(thinking, sampling.thinking_budget), sampling.min_tokens or 0)
+    wanted = sampling.max_tokens or usual
     answer = max(0, min(wanted, context_limit(family, options)[0] - tokens))
     return Job(
         prompt_tokens=tokens,
@@ -83,4 +85,5 @@ def size_job(
         max_num_seqs=max_num_seqs,
         graphs=not options.enforce_eager and not family.blueprint.paging_obstacle,
         kv_cache_dtype=options.kv_cache_dtype,
+        scores_prompt=sampling.prompt_logprobs is not None,
     )

@@ -14,6 +14,7 @@ from tpinfer.model.coupling import internals
 from tpinfer.model.layers import KINDS
 from tpinfer.model.layers.base import Workload, local_width
 from tpinfer.model.partition import ModelPart, Shard
+from tpinfer.options.engine import SCORED_TOKENS
 from tpinfer.planner.job import Job
 from tpinfer.planner.placement import parts
 from tpinfer.planner.target import Target
@@ -197,9 +198,10 @@ def _activation_bytes(family: Family, job: Job, target: Target, held: _RankModel
     )
     residual = tokens * text.hidden_size * (5 * item + 4)
     between_stages = tokens * text.hidden_size * item * HIDDEN_COPIES if target.layout.pp > 1 else 0
-    logits = text.vocab_size * (
-        held.cache.most_decoded_tokens * 2 * item + min(job.max_num_seqs, SAMPLED_ROWS) * SAMPLING_BYTES
-    )
+    num_scored = min(SCORED_TOKENS, tokens) if job.scores_prompt else 0
+    num_logit_rows = held.cache.most_decoded_tokens + num_scored
+    num_sampled_rows = min(job.max_num_seqs + num_scored, SAMPLED_ROWS)
+    logits = text.vocab_size * (num_logit_rows * 2 * item + num_sampled_rows * SAMPLING_BYTES)
     if blueprint.paging_obstacle:
         widest += _stock_attention_bytes(blueprint, work, held.shards)
     return widest + residual + between_stages + (logits if held.part.has_ends else 0)
@@ -238,9 +240,8 @@ def _batch_bytes(family: Family, visual: Visual, cuda: bool) -> int:
     item = family.blueprint.dtype.itemsize
     count = family.encoder.pieces_at_once(visual, cuda)
     patches = count * family.encoder.patches(visual)
-    tower = patches * (
-        vision.hidden_size * (8 * item + 28) + getattr(vision, "intermediate_size", 4 * vision.hidden_size) * 2 * item
-    )
+    width = getattr(vision, "hidden_size", family.blueprint.hidden_size)  # some only project their patches
+    tower = patches * (width * (8 * item + 28) + getattr(vision, "intermediate_size", 4 * width) * 2 * item)
     if cuda:
         return tower + count * visual.pixels * 3 * (4 + item)
     # The host also holds the decoder's reference frames, a frame in RGB, and the processor's float32 copies.

@@ -35,6 +35,8 @@ def fields_of(body: Any) -> dict[str, Any]:
         raise InputError(str(from_validation(error))) from None
     except ApiError as error:
         raise InputError(str(error)) from None
+    if request.only_reads:
+        raise InputError("max_tokens must be at least 1 in a batch.")
     return {name: value for name, value in values if value is not None}
 
 

@@ -23,11 +23,10 @@ MOST_STOPS, LONGEST_STOP = 32, 1000
 #: Fields that would change the answer in a way that tpinfer lacks, and the value of each that asks for nothing.
 UNSUPPORTED = {
     **dict.fromkeys(("audio", "functions", "function_call", "web_search_options", "suffix", "documents")),
-    **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids", "truncate_prompt_tokens", "prompt_embeds")),
-    **dict.fromkeys(("min_tokens", "use_beam_search", "include_stop_str_in_output", "prompt_logprobs", "cache_salt")),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "truncate_prompt_tokens", "prompt_embeds")),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "cache_salt")),
     **dict.fromkeys(("echo", "chat_template", "guided_grammar")),
     "best_of": 1,
-    "skip_special_tokens": True,
     "modalities": ["text"],
 }
 
@@ -99,7 +98,11 @@ class Body(Shape):
     seed: int | None = None
     n: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
+    stop_token_ids: list[int] | None = None
+    min_tokens: int | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     #: vLLM's older names for what is in `structured_outputs`.
@@ -111,7 +114,17 @@ class Body(Shape):
         """For `RequestOptions`. None of them is text that an option would take for a path."""
         self._check_other_fields()
         sampling = {name: getattr(self, name) for name in Sampling.names() if name in Body.model_fields}
-        return sampling | {"stop": self.stop or None} | self._form()
+        # A request for no tokens is planned as one for a single token.
+        sampling["max_tokens"] = 1 if self.only_reads else self.most_tokens
+        return sampling | {"stop": self.stop or None, "min_tokens": self.min_tokens or None} | self._form()
+
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    def only_reads(self) -> bool:
+        return self.most_tokens == 0
 
     def option_fields(self) -> dict[str, str]:
         """The field that sets each option, for messages."""
@@ -152,18 +165,20 @@ class CompletionRequest(Body):
             count = len(self.prompts) * (self.n or 1)
             raise ApiError(400, f"The prompts times n are {count:,} answers, and the limit is {MOST_PROMPTS}.", "n")
         refuse_too_much_text(self.prompts)
+        values = super().values() | {"top_logprobs": self.logprobs}
         if self.echo and self.logprobs is not None:
-            raise ApiError(400, "echo with logprobs is not supported, as a prompt is given none.", "echo")
-        return super().values() | {"top_logprobs": self.logprobs}
+            values["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        return values
 
     def option_fields(self) -> dict[str, str]:
-        return super().option_fields() | {"top_logprobs": "logprobs"}
+        fields = super().option_fields() | {"top_logprobs": "logprobs"}
+        return fields | {"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else fields
 
 
 class Message(Shape):
     """`families/messages.py` reads the parts, and any other keys."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[JsonObject | str] | None = None
 
 
@@ -205,6 +220,11 @@ class ChatCompletionRequest(Body):
     continue_final_message: bool | None = None
     chat_template_kwargs: JsonObject | None = Field(None, max_length=MOST_VARIABLES)
     mm_processor_kwargs: JsonObject | None = None
+    media_io_kwargs: dict[str, JsonObject] | None = None
+
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def conversation(self) -> list[dict[str, Any]]:
         messages = [message.model_dump(exclude_unset=True) for message in self.messages]
@@ -222,13 +242,13 @@ class ChatCompletionRequest(Body):
         return {
             **super().values(),
             **self._tool_values(),
-            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             "top_logprobs": (self.top_logprobs or 0) if self.logprobs else None,
             "thinking": None if self.reasoning_effort is None else self.reasoning_effort != "none",
+            "reasoning_effort": self.reasoning_effort,
             "thinking_budget": self.thinking_token_budget,
             "continue_final_message": self.continue_final_message,
             "chat_template_kwargs": self.chat_template_kwargs,
-            "mm_processor_kwargs": self.mm_processor_kwargs,
+            "mm_processor_kwargs": self._frame_options() | (self.mm_processor_kwargs or {}) or None,
         }
 
     def option_fields(self) -> dict[str, str]:
@@ -241,8 +261,20 @@ class ChatCompletionRequest(Body):
             **{name: name for name in same_name},
             "max_tokens": "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens",
             "thinking": "reasoning_effort",
+            "reasoning_effort": "reasoning_effort",
             "thinking_budget": "thinking_token_budget",
         }
+
+    def _frame_options(self) -> dict[str, Any]:
+        """Read `media_io_kwargs` as vLLM does: -1 sets nothing, and beside a rate, `num_frames` is only a limit."""
+        by_kind = self.media_io_kwargs or {}
+        for kind, given in by_kind.items():
+            name_unused(given, ("num_frames", "fps") if kind == "video" else (), f"media_io_kwargs.{kind:.20}")
+        video = {name: by_kind.get("video", {}).get(name) for name in ("num_frames", "fps")}
+        options = {name: value for name, value in video.items() if value not in (None, -1)}
+        if len(options) == 2:
+            options["max_frames"] = options.pop("num_frames")
+        return options
 
     def _tool_values(self) -> dict[str, Any]:
         tools = self.tools

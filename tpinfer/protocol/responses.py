@@ -4,13 +4,18 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tpinfer.engine.outputs.results import Answer, Delta, Result, TopLogprobs
 
 Json = dict[str, Any]
 #: A token's id, its log-probability, and the likeliest tokens in its place.
 Scored = tuple[int, float, TopLogprobs]
+
+
+class Echo(NamedTuple):
+    text: str
+    first_token_id: int
 
 
 class Reply:
@@ -26,17 +31,13 @@ class Reply:
         self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     def whole(self, results: Sequence[Result]) -> Json:
-        answers = [answer for result in results for answer in result.answers]
-        choices = [
-            {
-                "index": index,
-                **self._whole_choice(index, answer),
-                "logprobs": None if answer.top_logprobs is None else self._logprobs(index, _scored(answer)),
-                "finish_reason": answer.finish_reason,
-            }
-            for index, answer in enumerate(answers)
-        ]
+        answers = [(answer, result) for result in results for answer in result.answers]
+        choices = [self._choice(index, answer, result) for index, (answer, result) in enumerate(answers)]
         return {**self.head, "object": self.whole_object, "choices": choices, "usage": usage(results)}
+
+    def _choice(self, index: int, answer: Answer, result: Result) -> Json:
+        logprobs = None if answer.top_logprobs is None else self._logprobs(index, _scored(answer))
+        return {"index": index, **self._whole_choice(index, answer), "logprobs": logprobs, **_ending(answer)}
 
     def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
         """Every choice of a prompt is finished together, when its last one ends."""
@@ -64,7 +65,7 @@ class Reply:
         return self.token_bytes(token_id).decode(errors="replace")
 
     def _finished(self, content: Json, answer: Answer) -> Json:
-        return {**content, "finish_reason": answer.finish_reason}
+        return content | _ending(answer)
 
     def _whole_choice(self, index: int, answer: Answer) -> Json:
         raise NotImplementedError
@@ -83,6 +84,16 @@ class ChatReply(Reply):
         super().__init__(model, n, token_bytes)
         self.shows_reasoning = shows_reasoning
         self.begun: set[int] = set()
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        return super().whole(results) | _prompt_logprobs(results[0])
+
+    def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
+        """The prompt's log-probabilities come with the last chunk."""
+        chunks = list(super().chunks(prompt_number, delta))
+        if delta.result:
+            chunks[-1] |= _prompt_logprobs(delta.result)
+        return iter(chunks)
 
     def _whole_choice(self, index: int, answer: Answer) -> Json:
         content = None if answer.tool_calls and not answer.text else answer.text
@@ -119,11 +130,37 @@ class ChatReply(Reply):
 class TextReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, n: int, token_bytes: Callable[[int], bytes], echoes: Sequence[str]) -> None:
-        """`echoes` has the text with which each prompt's answers begin, if they are to."""
+    def __init__(
+        self, model: str, n: int, token_bytes: Callable[[int], bytes], echoes: Sequence[Echo], scores_prompts: bool
+    ) -> None:
+        """`echoes` has each prompt, if its answers are to begin with it."""
         super().__init__(model, n, token_bytes)
-        self.unsent_echoes = dict(enumerate(echo for echo in echoes for _ in range(n)))
+        self.unsent_echoes = dict(enumerate(echo.text for echo in echoes for _ in range(n)))
+        self.echoes = echoes
+        self.scores_prompts = scores_prompts
         self.offsets: Counter[int] = Counter()
+
+    def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
+        """A prompt's log-probabilities are known only with its result, so each choice is then one chunk."""
+        if not self.scores_prompts:
+            yield from super().chunks(prompt_number, delta)
+        elif delta.result:
+            for index, answer in enumerate(delta.result.answers, prompt_number * self.n):
+                yield self.chunk([self._choice(index, answer, delta.result)])
+
+    def _choice(self, index: int, answer: Answer, result: Result) -> Json:
+        if not (self.echoes and result.prompt_logprobs and answer.top_logprobs is not None):
+            return super()._choice(index, answer, result) | _prompt_logprobs(result)
+        first_id = self.echoes[index // self.n].first_token_id
+        scored = [
+            (entry["token_id"], entry["logprob"], entry["top_logprobs"])
+            for entry in filter(None, result.prompt_logprobs)
+        ]
+        echoed = self._logprobs(index, [(first_id, 0.0, []), *scored])
+        echoed["token_logprobs"][0] = echoed["top_logprobs"][0] = None  # nothing comes before the first token
+        choice = super()._choice(index, answer, result)
+        choice["logprobs"] = {name: column + choice["logprobs"][name] for name, column in echoed.items()}
+        return choice | _prompt_logprobs(result)
 
     def _whole_choice(self, index: int, answer: Answer) -> Json:
         return self._content(index, Delta(answer.text))
@@ -153,6 +190,29 @@ def usage(results: Sequence[Result]) -> Json:
 
 def token_counts(prompt: int, generated: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+
+
+def _ending(answer: Answer) -> Json:
+    shares = {"choice_probabilities": answer.choice_probabilities} if answer.choice_probabilities else {}
+    return {"finish_reason": answer.finish_reason, **shares}
+
+
+def _prompt_logprobs(result: Result) -> Json:
+    """Return the key in vLLM's form, which has a table by token id for each of the prompt's tokens."""
+
+    def table(entry: Json) -> Json:
+        ranked = [{**top, "rank": rank} for rank, top in enumerate(entry["top_logprobs"], 1)]
+        return {
+            str(token["token_id"]): {
+                "logprob": token["logprob"],
+                "rank": token["rank"],
+                "decoded_token": token["token"],
+            }
+            for token in (entry, *ranked)
+        }
+
+    entries = result.prompt_logprobs
+    return {"prompt_logprobs": [entry and table(entry) for entry in entries]} if entries else {}
 
 
 def _scored(answer: Answer) -> Iterator[Scored]:

@@ -22,7 +22,7 @@ from tpinfer.planner.prompting import HINT, Remarks
 from tpinfer.protocol import errors
 from tpinfer.protocol.errors import ApiError
 from tpinfer.protocol.requests import Body, ChatCompletionRequest, CompletionRequest, StreamOptions
-from tpinfer.protocol.responses import ChatReply, Reply, TextReply
+from tpinfer.protocol.responses import ChatReply, Echo, Reply, TextReply
 from tpinfer.server import limits
 
 #: OpenAI's default for /v1/completions.
@@ -116,8 +116,10 @@ class Preparer:
             cancellation.check()
             requests.append(self._with_room(self.builder.build_raw(prompt, options), body, options))
         decode = self.prompter.tokenizer.decode
-        echoes = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in body.prompts] if body.echo else []
-        return requests, TextReply(self.names[0], options.n or 1, self._token_bytes, echoes)
+        texts = [prompt if isinstance(prompt, str) else decode(prompt) for prompt in body.prompts] if body.echo else []
+        echoes = [Echo(text, int(request.prompt.ids[0])) for text, request in zip(texts, requests)]
+        scores_prompts = options.prompt_logprobs is not None
+        return requests, TextReply(self.names[0], options.n or 1, self._token_bytes, echoes, scores_prompts)
 
     def _fetched(self, turn: Turn, fence: Fence) -> Turn:
         """Every picture and video passes the fence here. Nothing later opens a location that a client wrote."""
@@ -132,6 +134,8 @@ class Preparer:
 
     def _with_room(self, request: Request, body: Body, options: RequestOptions | None = None) -> Request:
         """With no limit from anyone, an answer may fill the context. A client's own limit is refused and not cut."""
+        if body.only_reads:
+            return replace(request, only_reads=True)
         room = self.context - len(request.prompt)
         field = body.option_fields()["max_tokens"]
         asked = getattr(body, field)
@@ -153,6 +157,9 @@ class Preparer:
 
     def _check_logprobs(self, requests: list[Request], field: str) -> None:
         count = sum(_logprobs_per_step(request) * (request.sampling.max_tokens or 0) for request in requests)
+        for request in requests:
+            if request.first_scored:
+                count += len(request.prompt) * request.num_samples * max(1, request.sampling.prompt_logprobs or 0)
         if count > limits.LOGPROBS:
             message = f"The answer could have {count:,} log-probabilities, and the limit is {limits.LOGPROBS:,}."
             raise ApiError(400, f"{message} Lower max_tokens, n or {field}.", field)

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 from tpinfer.engine.running.stock_runner import given_media
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Prompt
-from tpinfer.verify.trace import DECODED, Trace, stage_names
+from tpinfer.model.layers.experts import takes_copies
+from tpinfer.verify.trace import DECODED, Trace, by_token, stage_names
 
 #: Relative error that is always allowed in one stage. A wrong slice or kernel gives tens of percent.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
@@ -52,9 +53,12 @@ def run_stock(family: Family, model: PreTrainedModel, prompt: Prompt, trace: Tra
     encoder = family.encoder
     dtype = model.get_input_embeddings().weight.dtype
 
-    def substitute(name: str, _: Any, __: Any, output: Tensor) -> Tensor:
-        run.outputs[name] = output.flatten(0, -2).clone()
-        return torch.cat(trace.outputs[name]).view_as(output).to(output.dtype)
+    def substitute(name: str, module: Any, _: Any, output: Tensor) -> Tensor:
+        run.outputs[name] = by_token(module, output).clone()
+        traced = torch.cat(trace.outputs[name])
+        if takes_copies(module):  # the sum takes the first expert's rows
+            traced = torch.nn.functional.pad(traced, (0, 0, 0, len(output) - len(traced)))
+        return traced.view_as(output).to(output.dtype)
 
     def route(name: str, _: Any, inputs: Any) -> Any:
         run.chosen_experts[name] = inputs[1]

@@ -26,6 +26,8 @@ def load_reference(blueprint: Blueprint, dtype: torch.dtype) -> Any:
             internals.set_parameter(model, name, Weight.of(module, leaf).floats(dtype))
         elif parameter.is_floating_point() and not leaf.endswith(COMPANIONS):
             internals.set_parameter(model, name, parameter.to(dtype if parameter.dtype == blueprint.dtype else None))
+        if internals.is_turned(module) and leaf in ("gate_up_proj", "down_proj"):
+            internals.set_parameter(model, name, getattr(module, leaf).mT)
     model.set_attn_implementation("eager")
     model.set_experts_implementation("eager")
     return model

@@ -24,6 +24,7 @@ from tpinfer.engine.scheduling.sequence import RequestId
 from tpinfer.errors import TpinferError
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.layers import KINDS
+from tpinfer.model.layers.experts import takes_copies
 
 #: The prompt's last tokens go through the decode step, and the rest through prefill in chunks.
 DECODED, CHUNK = 4, 96
@@ -40,10 +41,17 @@ class Trace:
     logits: Tensor = field(default_factory=lambda: torch.empty(0))
     graph_logits: Tensor | None = None
 
-    def record(self, name: str, _: Any, inputs: Any, output: Tensor) -> None:
-        self.outputs[name].append(output.flatten(0, -2).to("cpu", torch.float32, copy=True))
+    def record(self, name: str, module: Any, inputs: Any, output: Tensor) -> None:
+        self.outputs[name].append(by_token(module, output).to("cpu", torch.float32, copy=True))
         if len(inputs) == 3:
             self.routing[name].append((inputs[1].cpu(), inputs[2].float().cpu()))
+
+
+def by_token(module: Any, output: Tensor) -> Tensor:
+    """Return [tokens, hidden]. Llama 4's experts give a row for each expert and token, which the model adds up."""
+    if takes_copies(module):
+        return output.view(len(module.down_proj), -1, output.shape[-1]).sum(0)
+    return output.flatten(0, -2)
 
 
 def stage_names(blueprint: Blueprint) -> dict[str, str]:

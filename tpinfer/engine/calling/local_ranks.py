@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from tpinfer.engine.calling.call_guard import CallGuard
 from tpinfer.engine.calling.ranks import Answered
-from tpinfer.engine.calling.settings import EngineSettings, list_conversations, parse_call_options
+from tpinfer.engine.calling.settings import EngineSettings, list_conversations, parse_call_options, parse_scoring
 from tpinfer.engine.client import Client
-from tpinfer.engine.outputs.results import Delta
+from tpinfer.engine.outputs.results import Delta, Score
 from tpinfer.engine.outputs.step_output import StepOutput
 from tpinfer.engine.request import Request
 from tpinfer.engine.running.runner import Runner
@@ -90,6 +90,23 @@ class LocalRanks:
                     yield unread.popleft().result()
             for answered in unread:
                 yield answered.result()
+
+    def score(self, messages: Any, answers: Any, options: Mapping[str, Any]) -> list[Score]:
+        def build() -> list[Request]:
+            texts, call_options = parse_scoring(answers, options)
+            with reading("The conversation"):
+                turns = parse_with_media(messages, call_options.media or (), call_options)
+                return self.client.builder.build_scoring(turns, texts, call_options, Library(self.timeout))
+
+        with self._call(messages, options):
+            requests = self._on_rank_zero(build) or []
+            scores = {}
+            with closing(self.client.answer_all(self._from_rank_zero(len(requests)), requests.__getitem__)) as outputs:
+                for output in outputs:
+                    if output.error:
+                        raise output.error
+                    scores[output.request_id.number] = self.client.detokenizer.score(output)
+        return [scores[number] for number in sorted(scores)]
 
     def close(self) -> None:
         self.client.close()

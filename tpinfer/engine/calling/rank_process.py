@@ -102,6 +102,8 @@ def _replies(ranks: "LocalRanks", call: CallMessage, callbacks: Callbacks) -> It
     options = call.options | {"logits_processors": processors}
     if call.method == "stream":
         return ranks.stream(conversation(0), options)
+    if call.method == "score":
+        return ranks.score(conversation(0), conversation(1), options)
     return ranks.answer_each(call.num_conversations, conversation, parse_call_options(options))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tpinfer.engine.outputs.results import Delta, Result
+from tpinfer.engine.outputs.results import Delta, Result, Score
 from tpinfer.errors import TpinferError
 
 if TYPE_CHECKING:
@@ -32,5 +32,7 @@ class Ranks(Protocol):
         self, conversations: Any, options: Mapping[str, Any], on_count: Callable[[int], None]
     ) -> Generator[Answered]:
         """Call `on_count` with the number of conversations, and then yield each one as it ends."""
+
+    def score(self, messages: Any, answers: Any, options: Mapping[str, Any]) -> list[Score]: ...
 
     def close(self) -> None: ...

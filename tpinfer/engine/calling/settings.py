@@ -12,6 +12,8 @@ from tpinfer.options import (
     EngineOptions,
     ParallelOptions,
     PretrainedOptions,
+    Sampling,
+    StructuredOutput,
     refuse_unknown,
 )
 from tpinfer.place import current_place
@@ -52,6 +54,17 @@ def _has_launcher() -> bool:
 def parse_call_options(options: Mapping[str, Any]) -> CallOptions:
     refuse_unknown(options, CallOptions)
     return CallOptions.pick(options)
+
+
+def parse_scoring(answers: Any, options: Mapping[str, Any]) -> tuple[list[str], CallOptions]:
+    is_many = isinstance(answers, Iterable) and not isinstance(answers, str)
+    texts: list[Any] = list(answers) if is_many else [None]
+    if not all(isinstance(text, str) and text for text in texts):
+        raise InputError("score takes a list of answers, each of which is text that is not empty.", option="answers")
+    for name in (*Sampling.names(), *StructuredOutput.names(), "logits_processors"):
+        if options.get(name):
+            raise InputError(f"score draws no tokens, so it does not take {name}.", option=name)
+    return texts, parse_call_options(options)
 
 
 def list_conversations(conversations: Any) -> list[Any]:

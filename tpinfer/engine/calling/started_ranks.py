@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 
 from tpinfer.engine.calling.processes import RankProcesses
 from tpinfer.engine.calling.ranks import Answered
-from tpinfer.engine.calling.settings import EngineSettings, list_conversations, parse_call_options
+from tpinfer.engine.calling.settings import EngineSettings, list_conversations, parse_call_options, parse_scoring
 from tpinfer.engine.calling.wire import CallMessage, Wire, answer_callbacks
-from tpinfer.engine.outputs.results import Delta
+from tpinfer.engine.outputs.results import Delta, Score
 from tpinfer.errors import TpinferError, reading
 from tpinfer.options import CallOptions
 
@@ -54,6 +54,10 @@ class StartedRanks:
         items = list_conversations(conversations)
         on_count(len(items))
         yield from self._call("answer_all", items, call_options)
+
+    def score(self, messages: Any, answers: Any, options: Mapping[str, Any]) -> list[Score]:
+        texts, call_options = parse_scoring(answers, options)
+        return list(self._call("score", [messages, texts], call_options))
 
     def close(self) -> None:
         self.processes.stop()

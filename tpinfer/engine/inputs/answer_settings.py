@@ -7,7 +7,7 @@ from tpinfer.engine.sampling.defaults import with_checkpoint_defaults
 from tpinfer.errors import InputError
 from tpinfer.families.prompt import Prompt
 from tpinfer.families.prompter import Prompter
-from tpinfer.options import RequestOptions, Sampling
+from tpinfer.options import RequestOptions, Sampling, flag
 from tpinfer.planner.job import ANSWER_TOKENS
 
 
@@ -17,21 +17,25 @@ def settle(
     """Fill in every sampling setting. `planned` tokens are sure to fit in the answer, and it can grow to `room`."""
     sampling = with_checkpoint_defaults(options, prompter.blueprint.skeleton.generation_config)
     _check_token_ids(prompter, sampling)
-    if not sampling.temperature:
+    if not sampling.temperature and not options.choice:
         _remark_on_greedy(prompter, prompt, options)
     if sampling.ignore_eos and is_structured:
         log.note_once("A structured answer ends when it is complete, so --ignore-eos has no effect.")
         sampling = replace(sampling, ignore_eos=False)
+    if sampling.min_tokens and is_structured:
+        log.note_once("A structured answer ends when it is complete, so --min-tokens has no effect.")
+        sampling = replace(sampling, min_tokens=None)
     max_tokens = planned if options.max_tokens else _default_max_tokens(prompter, prompt, options, planned, room)
     budget = _thinking_budget(prompter, prompt, options.thinking_budget, max_tokens)
     return replace(sampling, max_tokens=max_tokens, thinking_budget=budget)
 
 
 def _check_token_ids(prompter: Prompter, sampling: Sampling) -> None:
-    highest = max(sampling.logit_bias or [0])
-    if highest >= prompter.vocab_size:
-        message = f"--logit-bias has the token id {highest}, and the model's end at {prompter.vocab_size - 1}."
-        raise InputError(message, option="logit_bias")
+    for name in ("logit_bias", "stop_token_ids"):
+        highest = max(getattr(sampling, name) or [0])
+        if highest >= prompter.vocab_size:
+            message = f"{flag(name)} has the token id {highest}, and the model's end at {prompter.vocab_size - 1}."
+            raise InputError(message, option=name)
 
 
 def _remark_on_greedy(prompter: Prompter, prompt: Prompt, options: RequestOptions) -> None:

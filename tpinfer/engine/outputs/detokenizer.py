@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tpinfer import log
-from tpinfer.engine.outputs import tool_calls
-from tpinfer.engine.outputs.results import Answer, Delta, Result, TopLogprobs
+from tpinfer.engine.outputs.results import Answer, Delta, Result, Score, TopLogprobs
 from tpinfer.engine.outputs.step_output import Completion, SampledToken, StepOutput, Summary
 from tpinfer.engine.outputs.transcript import Transcript
 from tpinfer.engine.request import Request
@@ -15,6 +14,7 @@ from tpinfer.families.prompter import Prompter
 
 #: One request's transcripts, by sample. Each is added when its sample's first output comes.
 Transcripts = dict[int, Transcript]
+UNLIKELY_CHOICES = 0.01
 
 
 class Detokenizer:
@@ -36,7 +36,7 @@ class Detokenizer:
         token = output.token
         if sample not in transcripts:
             transcripts[sample] = Transcript(self.prompter, request, sample)
-        reasoning, text = transcripts[sample].add(token.token_id if token else None, output.ends_sample)
+        reasoning, text = _transcribe(transcripts[sample], token, output.ends_sample)
         return Delta(
             text=text,
             reasoning=reasoning,
@@ -55,8 +55,15 @@ class Detokenizer:
         for sample, completion in enumerate(last_output.summary.completions):
             transcripts[sample] = Transcript(self.prompter, request, sample)
             for count, token in enumerate(completion.tokens, 1):
-                transcripts[sample].add(token.token_id, last=count == len(completion.tokens))
+                _transcribe(transcripts[sample], token, last=count == len(completion.tokens))
         return self._result(request, last_output.summary, transcripts)
+
+    def score(self, last_output: StepOutput) -> Score:
+        """Return the score of an answer that was read as the end of its prompt."""
+        assert last_output.summary
+        tokens = last_output.summary.scored_tokens
+        logprobs = [token.logprob for token in tokens]
+        return Score(sum(logprobs), [token.token_id for token in tokens], logprobs)
 
     def _result(self, request: Request, summary: Summary, transcripts: Transcripts) -> Result:
         answers = [
@@ -73,12 +80,23 @@ class Detokenizer:
             cached_tokens=first.cached_tokens,
             samples=answers if request.sampling.n else None,
             accepted_drafts=first.accepted_drafts,
+            prompt_logprobs=[None, *map(self._prompt_entry, summary.scored_tokens)] if request.first_scored else None,
         )
+
+    def _prompt_entry(self, token: SampledToken) -> dict[str, Any]:
+        entry = {"token_id": token.token_id, "token": self.token_text(token.token_id), "logprob": token.logprob}
+        return entry | {"rank": token.rank, "top_logprobs": self._top(token)}
 
     def _answer(self, request: Request, completion: Completion, transcript: Transcript) -> Answer:
         text = transcript.answer.text
-        if request.tools and tool_calls.OPENING in text:
+        if request.tools and self.prompter.markers.call_opening in text:
             log.note_once("A tool call is malformed or cut off, so it stays in the answer's text.")
+        choice = completion.choice
+        if choice and choice.probability < UNLIKELY_CHOICES:
+            log.note_once(
+                f"warning: the model gave all the choices together under {UNLIKELY_CHOICES:.0%}, so it wanted to say "
+                "something else. Name the choices in the prompt, and ask for one of them alone."
+            )
         ends_with_calls = transcript.tool_calls and completion.finish_reason == "stop"
         return Answer(
             text=text,
@@ -88,6 +106,7 @@ class Detokenizer:
             logprobs=[token.logprob for token in completion.tokens],
             top_logprobs=None if request.sampling.top_logprobs is None else list(map(self._top, completion.tokens)),
             tool_calls=transcript.tool_calls or None,
+            choice_probabilities=choice.shares if choice else None,
         )
 
     def _top(self, token: SampledToken) -> TopLogprobs:
@@ -98,6 +117,10 @@ class Detokenizer:
 
     def _decode_token(self, token_id: int) -> str:
         return str(self.prompter.tokenizer.decode([token_id], clean_up_tokenization_spaces=False))
+
+
+def _transcribe(transcript: Transcript, token: SampledToken | None, last: bool) -> tuple[str, str]:
+    return transcript.add(token.token_id, last, token.text) if token else transcript.add(None, last)
 
 
 def _media_entry(visual: Visual, num_damaged: int) -> dict[str, Any]:

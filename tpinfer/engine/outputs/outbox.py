@@ -15,6 +15,8 @@ class _OpenRequest:
     request: Request
     #: By sample, those that have ended.
     completions: dict[int, Completion] = field(default_factory=dict)
+    #: By their places in the prompt. A prompt that is preempted scores some tokens twice.
+    scored_tokens: dict[int, SampledToken] = field(default_factory=dict)
 
 
 class Outbox:
@@ -38,6 +40,9 @@ class Outbox:
             return []
         samples = range(entry.request.num_samples)
         return [request_id.with_sample(sample) for sample in samples if sample not in entry.completions]
+
+    def add_scores(self, request_id: RequestId, first: int, tokens: list[SampledToken]) -> None:
+        self.open_requests[request_id].scored_tokens.update(enumerate(tokens, first))
 
     def add_token(self, sample_id: RequestId, token: SampledToken) -> None:
         self.outputs.append(StepOutput(sample_id, self.open_requests[sample_id.with_sample(0)].request, token))
@@ -63,4 +68,5 @@ class Outbox:
             completions=[entry.completions[sample] for sample in sorted(entry.completions)],
             ranks=self.gather_memory(),
             damaged_frames=[self.damaged_frames.count(visual.media, visual.samples) for visual in visuals],
+            scored_tokens=[token for _, token in sorted(entry.scored_tokens.items())],
         )

@@ -18,6 +18,17 @@ class Answer:
     logprobs: list[float]
     top_logprobs: list[TopLogprobs] | None
     tool_calls: list[dict[str, Any]] | None
+    choice_probabilities: dict[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely the model is to give an answer that was written for it."""
+
+    #: The sum of `logprobs`.
+    logprob: float
+    token_ids: list[int]
+    logprobs: list[float]
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,10 @@ class Result:
     samples: list[Answer] | None = None
     #: Of the answer's tokens, those that --speculate guessed, and so took no step of their own.
     accepted_drafts: int = 0
+    #: With `choice`, each choice's share of the probability that the model gave to all of them.
+    choice_probabilities: dict[str, float] | None = None
+    #: If asked for, each prompt token's `token_id`, `token`, `logprob`, `rank` and `top_logprobs`. The first has None.
+    prompt_logprobs: list[dict[str, Any] | None] | None = None
 
     @property
     def answers(self) -> list[Answer]:

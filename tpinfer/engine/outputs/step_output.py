@@ -15,6 +15,18 @@ class SampledToken(NamedTuple):
     logprob: float
     #: The likeliest tokens' ids and log-probabilities, if they were asked for.
     top: tuple[tuple[int, float], ...] = ()
+    #: For a token that was given and not drawn: its place among all tokens, from 1 for the likeliest.
+    rank: int | None = None
+    #: Text that stands in for the token's own, since a choice is returned as it was typed.
+    text: str | None = None
+
+
+class Choice(NamedTuple):
+    text: str
+    #: By choice. They add up to 1.
+    shares: dict[str, float]
+    #: How likely the model was to say any of the choices.
+    probability: float
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class Completion:
     seconds: dict[str, float]
     accepted_drafts: int = 0
     forced_logits: list[Tensor] = field(default_factory=list)
+    choice: Choice | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,8 @@ class Summary:
     ranks: list[dict[str, int]]
     #: A count for each picture or video.
     damaged_frames: list[int]
+    #: The prompt's tokens that were scored.
+    scored_tokens: list[SampledToken]
 
 
 class StepOutput(NamedTuple):

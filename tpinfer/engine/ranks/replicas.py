@@ -189,10 +189,10 @@ class OtherReplica(_Replica):
             if sending_error:
                 return Reject(command.request_id, sending_error)
         try:
-            matcher = self.grammars.compile(request.grammar) if request.grammar else None
+            form = self.grammars.compile(request.grammar) if request.grammar else None
         except TpinferError as error:
             return Reject(command.request_id, error)
-        return Add(command.request_id, replace(request, matcher=matcher))
+        return Add(command.request_id, replace(request, form=form))
 
     def _next_report(self, is_wanted: IsWanted) -> Report:
         """Return the next of rank 0's reports, in which this replica's own outputs and signals come back."""

@@ -3,6 +3,7 @@
 import math
 import traceback
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -23,10 +24,12 @@ from tpinfer.errors import TpinferError
 from tpinfer.kernels import Kernels
 from tpinfer.kernels.attention import Paging
 from tpinfer.model.cache import PAGE_SIZE, Cache
+from tpinfer.model.coupling import internals
 from tpinfer.model.forward_context import ForwardContext, PrefillLayout, Span
 from tpinfer.model.load import weight_bytes
 from tpinfer.model.patching.prepare import prepare_model
 from tpinfer.model.patching.stage import StageForward
+from tpinfer.options.engine import SCORED_TOKENS
 
 
 class Runner:
@@ -59,7 +62,7 @@ class Runner:
         self.graphs = Graphs(self.group)
         self.head_graphs = Graphs(self.group)
         self.draft_graphs = Graphs(self.group)
-        most_tokens = max(self.cache.spec.most_decoded_tokens, *CudaRecorder.sizes)
+        most_tokens = max(self.cache.spec.most_decoded_tokens + SCORED_TOKENS, *CudaRecorder.sizes)
         if blueprint.options.speculate == "mtp":
             self.mtp = MtpRunner(model, self.context, self._zeros(most_tokens, blueprint.hidden_size))
         self.stage: StageForward | None = None
@@ -117,7 +120,7 @@ class Runner:
     def prefill(
         self, batch: PrefillBatch, features: Sequence[Tensor], hidden: Tensor | None = None
     ) -> Tensor | TpinferError:
-        """Run the chunks. After the last layer, the result has a row for each chunk that ends its sequence.
+        """Run the chunks. After the last layer, the result has each chunk's `num_logits` rows.
 
         If that fails on any rank of the stage, all of them return the error, and they are still in step.
         """
@@ -154,7 +157,7 @@ class Runner:
         forward = partial(self._forward, positions, logit_tokens, **inputs)
         [output] = self.stage.run(forward, self.stage.layers, hidden) if self.stage else forward()
         has_last_layer = self.part.layers is None or self.part.layers.stop == self.blueprint.layers
-        return output[: sum(chunk.is_last for chunk in chunks)] if has_last_layer else output
+        return output[: sum(chunk.num_logits for chunk in chunks)] if has_last_layer else output
 
     def _begin_prefill(self, chunks: Sequence[Chunk]) -> None:
         spans = []
@@ -247,7 +250,11 @@ class Runner:
     def _forward(self, positions: Tensor, logits_to_keep: Tensor | int, **inputs: Any) -> Tensor:
         model = self.family.encoder.language_model(self.model)
         settings = {"cache": self.context, "use_cache": True, "logits_to_keep": logits_to_keep}
-        return model(**inputs, position_ids=positions, **settings).logits
+        with ExitStack() as hooks:
+            if isinstance(logits_to_keep, Tensor) and not internals.keeps_some_logits(model):
+                head = model.get_output_embeddings()
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, given: given[0][:, logits_to_keep]))
+            return model(**inputs, position_ids=positions, **settings).logits
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.blueprint.dtype, device=self.world.device)
@@ -256,7 +263,8 @@ class Runner:
 def _logit_tokens(chunks: Sequence[Chunk]) -> list[int]:
     """Return the batch's tokens whose logits are needed. The model always gives at least one row."""
     ends = np.cumsum([chunk.stop - chunk.start for chunk in chunks]).tolist()
-    return [end - 1 for end, chunk in zip(ends, chunks) if chunk.is_last] or [ends[-1] - 1]
+    tokens = [token for end, chunk in zip(ends, chunks) for token in range(end - chunk.num_logits, end)]
+    return tokens or [ends[-1] - 1]
 
 
 def _as_columns(tokens: list[tuple[int, ...]]) -> Tensor:

@@ -52,8 +52,7 @@ class StockRunner(Runner):
     def _prefill(self, chunks: Sequence[Chunk], features: Sequence[Tensor], hidden: Tensor | None) -> Tensor:
         counts = [int(chunk.is_media.sum()) for chunk in chunks]
         features_by_chunk = torch.cat(list(features)).split(counts) if features else [None] * len(chunks)
-        logits = torch.cat(list(map(self._prefill_chunk, chunks, features_by_chunk)))
-        return logits[[index for index, chunk in enumerate(chunks) if chunk.is_last]]
+        return torch.cat(list(map(self._prefill_chunk, chunks, features_by_chunk)))
 
     def _prefill_chunk(self, chunk: Chunk, features: Tensor | None) -> Tensor:
         if not chunk.start:
@@ -64,7 +63,9 @@ class StockRunner(Runner):
         positions = self._packed([chunk.positions])
         is_media = np.concatenate(history.is_media)
         with given_media(self.family.encoder, self.model, token_ids, is_media, features) as inputs:
-            return self._step(history, positions if len(positions) == 1 else positions[:, None], inputs)
+            return self._step(
+                history, positions if len(positions) == 1 else positions[:, None], inputs, chunk.num_logits
+            )
 
     @torch.inference_mode()
     def decode(self, batch: DecodeBatch, use_graphs: bool, hidden: Tensor | None = None) -> Tensor:
@@ -72,16 +73,16 @@ class StockRunner(Runner):
         with naming_out_of_memory("decoding", "--max-num-seqs", self.world):
             for token in batch.tokens:
                 ids, positions = torch.tensor([[[token.token_id]], [[token.position]]], device=self.world.device)
-                rows.append(self._step(self.histories[token.row], positions, {"input_ids": ids}))
+                rows.append(self._step(self.histories[token.row], positions, {"input_ids": ids}, num_logits=1))
         return torch.cat(rows)
 
-    def _step(self, history: _History, positions: Tensor, inputs: dict[str, Any]) -> Tensor:
+    def _step(self, history: _History, positions: Tensor, inputs: dict[str, Any], num_logits: int) -> Tensor:
         model = self.family.encoder.language_model(self.model)
         if hasattr(model.base_model, "get_rope_index"):  # otherwise the model counts them, from wherever it starts
             inputs["position_ids"] = positions
-        output = model(**inputs, cache=history.cache, use_cache=True, logits_to_keep=1)
+        output = model(**inputs, cache=history.cache, use_cache=True, logits_to_keep=max(1, num_logits))
         history.cache = output.cache
-        return output.logits[:, -1]
+        return output.logits[0, output.logits.shape[1] - num_logits :]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +11,18 @@ from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from tpinfer import log
+from tpinfer.engine.sampling.respelling import Respellings
 from tpinfer.errors import InputError, first_line, reading
 from tpinfer.families.prompt import Prompt
 from tpinfer.families.prompter import Prompter
 from tpinfer.lanes import Lanes
+
+
+class Form(NamedTuple):
+    """A compiled grammar."""
+
+    matcher: LLMatcher
+    respellings: Respellings
 
 
 class GrammarCompiler:
@@ -29,9 +38,13 @@ class GrammarCompiler:
             size = max(prompter.vocab_size, len(prompter.tokenizer))
             return LLTokenizer(prompter.tokenizer.backend_tokenizer.to_str(), size, sorted(prompter.end_tokens))
 
-    def compile(self, grammar: str) -> LLMatcher:
+    @cached_property
+    def respellings(self) -> Respellings:
+        return Respellings(self.prompter)
+
+    def compile(self, grammar: str) -> Form:
         """Compile a grammar that has passed its trial, which bounds the time and the memory that this takes."""
-        return self.lanes.run(lambda: self._compile(grammar))
+        return Form(self.lanes.run(lambda: self._compile(grammar)), self.respellings)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.vocabulary, grammar, log_level=1 if log.verbose else 0)
@@ -44,9 +57,13 @@ class GrammarCompiler:
 class Guide:
     """Follows one sequence. A mask has a bit for each token, the lowest bit first."""
 
-    def __init__(self, prompter: Prompter, prompt: Prompt, matcher: LLMatcher | None, budget: int | None) -> None:
+    def __init__(
+        self, prompter: Prompter, prompt: Prompt, form: Form | None, budget: int | None, is_structured: bool
+    ) -> None:
         self.prompter = prompter
-        self.matcher = matcher.deep_copy() if matcher else None
+        self.matcher = form.matcher.deep_copy() if form else None
+        self.respellings = form.respellings if form else None
+        self.is_structured = is_structured
         self.budget = budget
         self.opener, self.closer = prompter.think_ids or (-1, -1)
         self.is_thinking = False
@@ -80,7 +97,7 @@ class Guide:
         elif self.is_thinking and token_id == self.closer:
             self.is_thinking = False
             self.must_answer = was_forced
-            if was_forced or self.matcher:
+            if was_forced or self.is_structured:
                 self.forced.extend(self.prompter.after_thinking)
         elif self.is_thinking:
             self.num_thought += 1

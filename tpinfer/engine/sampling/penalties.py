@@ -1,7 +1,8 @@
 """Logit biases and penalties. They touch few tokens, so they are applied by index and not over the vocabulary."""
 
+import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from tpinfer.options import Sampling
 class Penalties:
     """Follows one sequence. A score gets its bias, is scaled if its token has been seen, and then has a shift added."""
 
-    def __init__(self, sampling: Sampling, prompt_ids: np.ndarray) -> None:
+    def __init__(self, sampling: Sampling, prompt_ids: np.ndarray, end_token_ids: Collection[int] = ()) -> None:
         self.presence = sampling.presence_penalty or 0.0
         self.frequency = sampling.frequency_penalty or 0.0
         self.repetition = sampling.repetition_penalty or 1.0
@@ -27,17 +28,29 @@ class Penalties:
         if self.repetition != 1:
             for token_id in np.unique(prompt_ids).tolist():
                 self.terms[self._place(token_id) + 1] = self.repetition
+        #: For `min_tokens`: how many the answer lacks, and the biases that its end tokens get back after that.
+        self.num_lacking = sampling.min_tokens or 0
+        self.end_biases: dict[int, float] = {}
+        if self.num_lacking:
+            for place in map(self._place, end_token_ids):
+                self.end_biases[place] = self.terms[place]
+                self.terms[place] = -math.inf
 
     @staticmethod
     def are_needed(sampling: Sampling) -> bool:
         repeats = sampling.repetition_penalty not in (None, 1)
-        return bool(repeats or sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias)
+        shifts = sampling.presence_penalty or sampling.frequency_penalty
+        return bool(repeats or shifts or sampling.logit_bias or sampling.min_tokens)
 
     def append(self, token_id: int) -> None:
         place = self._place(token_id)
         self.terms[place + 1] = self.repetition
         self.terms[place + 2] -= self.frequency + (0 if token_id in self.in_answer else self.presence)
         self.in_answer.add(token_id)
+        self.num_lacking -= 1
+        if not self.num_lacking:
+            for place, bias in self.end_biases.items():
+                self.terms[place] = bias
 
     def _place(self, token_id: int) -> int:
         if token_id not in self.places:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tpinfer.engine.sampling.guide import Guide, apply_masks
 from tpinfer.engine.sampling.penalties import Penalties, apply_penalties
+from tpinfer.engine.sampling.respelling import NUM_LIKELIEST
 from tpinfer.errors import TpinferError, first_line
 from tpinfer.options import Sampling
 from tpinfer.planner.memory import SAMPLED_ROWS
@@ -30,12 +31,13 @@ class Sampler:
         sample: int = 0,
         guide: Guide | None = None,
         processors: Sequence[Callable[..., Any]] = (),
+        end_token_ids: Collection[int] = (),
     ) -> None:
         self.sampling = sampling
         self.guide = guide
         self.processors = processors
         self.random = random.Random(f"{sampling.seed}/{sample}" if sample else sampling.seed)
-        self.penalties = Penalties(sampling, prompt_ids) if Penalties.are_needed(sampling) else None
+        self.penalties = Penalties(sampling, prompt_ids, end_token_ids) if Penalties.are_needed(sampling) else None
         self.token_ids: list[int] = prompt_ids.tolist() if processors else []
         #: Why it could not draw. Its token is then NaN.
         self.error: TpinferError | None = None
@@ -86,6 +88,28 @@ def sample(logits: Tensor, samplers: Sequence[Sampler], num_top: int = 0) -> Ten
     )
 
 
+def look_up(logits: Tensor, token_ids: Sequence[Sequence[int]], num_top: int) -> Tensor:
+    """Return the model's own figures for some given tokens of each row, all in one list.
+
+    That is every given token's log-probability, then the rank of each row's first, and then each row's `num_top` token
+    ids and their log-probabilities.
+    """
+    logprobs = []
+    ranks = []
+    tops = []
+    for start in range(0, len(logits), SAMPLED_ROWS):
+        scores = logits[start : start + SAMPLED_ROWS].float()
+        scores = (scores - scores.logsumexp(1, keepdim=True)).clamp_(min=LOWEST_LOGPROB)
+        given = token_ids[start : start + SAMPLED_ROWS]
+        places = torch.tensor([row * scores.shape[1] + token_id for row, ids in enumerate(given) for token_id in ids])
+        first_ids = torch.tensor([ids[:1] for ids in given]).to(scores.device, non_blocking=True)
+        logprobs.append(scores.flatten().index_select(0, places.to(scores.device, non_blocking=True)))
+        ranks.append((scores > scores.gather(1, first_ids)).sum(1).float() + 1)
+        top_scores, top_ids = scores.topk(num_top)
+        tops.append(torch.cat((top_ids.float(), top_scores), dim=1).flatten())
+    return torch.cat(logprobs + ranks + tops)
+
+
 def _sample(logits: Tensor, samplers: Sequence[Sampler], num_top: int) -> Tensor:
     masks = [sampler.allowed() for sampler in samplers]  # on the host, while a GPU is still in the forward pass
     scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)  # [rows, vocabulary]
@@ -99,7 +123,13 @@ def _sample(logits: Tensor, samplers: Sequence[Sampler], num_top: int) -> Tensor
     for row, sampler in enumerate(samplers):
         if sampler.processors:
             sampler.process(scores[row : row + 1])
-    apply_masks(scores, masks)
+    respellings = next(filter(None, (sampler.guide and sampler.guide.respellings for sampler in samplers)), None)
+    if respellings:
+        likeliest = scores.topk(NUM_LIKELIEST)
+        apply_masks(scores, masks)
+        respellings.hand_over(scores, *likeliest)
+    else:
+        apply_masks(scores, masks)
     for row, sampler in enumerate(samplers):
         if sampler.error:
             scores[row].fill_(math.nan)

@@ -1,5 +1,6 @@
 """One step's work, as the scheduler hands it to the runner."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,6 +48,8 @@ class Chunk:
     checkpoint_row: int | None = None
     #: Whether it reaches the sequence's end, so that a token is sampled after it.
     is_last: bool = False
+    #: How many of its tokens, at its end, have their logits computed. All but a last chunk's last score the next token.
+    num_logits: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,15 @@ class PrefillBatch:
 
     @property
     def sampled_ids(self) -> dict[int, RequestId]:
-        """The sequence that each row of the logits belongs to."""
-        return dict(enumerate(chunk.request_id for chunk in self.chunks if chunk.is_last))
+        """By row of the logits, the sequence whose next token is drawn from it."""
+        return {rows.stop - 1: chunk.request_id for chunk, rows in self.logit_rows() if chunk.is_last}
+
+    def logit_rows(self) -> Iterator[tuple[Chunk, range]]:
+        """Yield each chunk with its rows of the logits."""
+        first = 0
+        for chunk in self.chunks:
+            yield chunk, range(first, first + chunk.num_logits)
+            first += chunk.num_logits
 
 
 class DecodeToken(NamedTuple):

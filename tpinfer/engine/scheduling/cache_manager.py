@@ -100,7 +100,7 @@ class CacheManager:
         is_short = self.pages_for(len(sequence)) <= SHORT_PROMPT_PAGES and not sequence.media
         if is_short or not self.shares_prefixes:
             return Prefix(0, [], None, 0)
-        limit = len(sequence) - 1  # the last token always runs, since its logits give the next one
+        limit = sequence.first_logits
         pages = []
         num_matched = 0
         for index in range(self.pages_for(limit)):
@@ -221,10 +221,7 @@ class CacheManager:
         self.pool.release(sequence.pages)
         self.free_rows.append(sequence.row)
         self.freed_rows.append(sequence.row)
-        sequence.pages = ()
-        sequence.row = -1
-        sequence.num_computed_tokens = 0
-        sequence.num_ready_tokens = 0
+        sequence.forget_place()
 
     def _make_room(self, num_free: int) -> bool:
         """Grow the pool until so many pages are free. False if it cannot grow that far."""

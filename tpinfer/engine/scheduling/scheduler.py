@@ -12,6 +12,7 @@ import numpy as np
 from tpinfer.engine.scheduling.batches import Batch, Chunk, DecodeBatch, DecodeToken, PrefillBatch
 from tpinfer.engine.scheduling.cache_manager import CacheManager, Prefix
 from tpinfer.engine.scheduling.sequence import RequestId, Sequence
+from tpinfer.options.engine import SCORED_TOKENS
 
 #: A prompt waits for another that is computing this much of its text, or any of its media.
 WORTH_WAITING_TOKENS = 32
@@ -49,6 +50,11 @@ class Scheduler:
         sequence.arrival = next(self.arrivals)
         self.sequences[sequence.request_id] = sequence
         self.waiting.append(sequence)
+
+    def add_branch(self, sequence: Sequence) -> None:
+        """Add a sequence that keeps the place in line of the one that it was copied from."""
+        self.sequences[sequence.request_id] = sequence
+        insort(self.waiting, sequence, key=by_arrival)
 
     def remove(self, sample_id: RequestId, save_state: bool = True) -> None:
         sequence = self.sequences.pop(sample_id)
@@ -160,6 +166,7 @@ class Scheduler:
     def _prefill_batch(self, room_for_pieces: int) -> PrefillBatch | None:
         chunks: list[Chunk] = []
         budget = self.max_num_batched_tokens
+        num_scored = 0
         begun = [sequence for sequence in self.running if sequence.is_prefilling]
         for sequence in itertools.chain(begun, self._admit_waiting(room_for_pieces)):
             start = sequence.num_computed_tokens
@@ -169,11 +176,13 @@ class Scheduler:
                 continue
             if chunks and sequence.prefills_alone:
                 break
-            stop = sequence.chunk_end(start, min(ready_end, start + budget))
+            scoring_end = max(start, sequence.first_logits) + SCORED_TOKENS - num_scored
+            stop = sequence.chunk_end(start, min(ready_end, start + budget, scoring_end))
+            num_scored += max(0, min(stop, len(sequence) - 1) - max(start, sequence.first_logits))
             self.cache.schedule(sequence, stop, self.running)
             chunks += self._chunks(sequence, start, stop)
             budget -= stop - start
-            if budget <= 0 or stop < end or sequence.prefills_alone:
+            if budget <= 0 or num_scored >= SCORED_TOKENS or stop < end or sequence.prefills_alone:
                 break
         return PrefillBatch(self.cache.take_update(), tuple(chunks)) if chunks else None
 
@@ -192,6 +201,7 @@ class Scheduler:
                 row=sequence.row,
                 checkpoint_row=self.cache.checkpoints.allocate() if end in sequence.checkpoint_at else None,
                 is_last=end == len(sequence),
+                num_logits=max(0, end - max(first, sequence.first_logits)),
             )
 
     # Admission
@@ -229,7 +239,7 @@ class Scheduler:
             sequence.num_cached_tokens = sequence.num_computed_tokens
 
     def _stop_waiting(self, sequence: Sequence) -> None:
-        del self.waiting[bisect_left(self.waiting, sequence.arrival, key=by_arrival)]
+        del self.waiting[self.waiting.index(sequence, bisect_left(self.waiting, sequence.arrival, key=by_arrival))]
 
     def _prefix_worth_awaiting(self, sequence: Sequence, prefix: Prefix) -> tuple[Sequence, int] | None:
         """Find a running sequence that is about to compute much that this one could then reuse."""
@@ -238,7 +248,7 @@ class Scheduler:
         for other in self.running:
             if not other.is_prefilling:
                 continue
-            num_shared = sequence.common_prefix(other)
+            num_shared = min(sequence.common_prefix(other), sequence.first_logits)
             gained = np.array(sequence.cache_keys[prefix.num_tokens : num_shared])
             # Shared text is not worth waiting for another request's frames, which may be slow to decode.
             gains_text = len(gained) >= WORTH_WAITING_TOKENS and not other.needs_features

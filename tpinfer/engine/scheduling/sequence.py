@@ -15,9 +15,15 @@ class RequestId(NamedTuple):
     number: int
     #: Counts the request's `n` samples, each of which is a sequence. The request itself goes by its first.
     sample: int = 0
+    #: Counts the further sequences with which a sample tries out its choices.
+    branch: int = 0
 
     def with_sample(self, sample: int) -> "RequestId":
         return RequestId(self.call, self.number, sample)
+
+    @property
+    def without_branch(self) -> "RequestId":
+        return self.with_sample(self.sample) if self.branch else self
 
 
 class PoolNeeds(NamedTuple):
@@ -40,16 +46,19 @@ class Sequence:
         page_size: int,
         num_pieces: int = 0,
         keeps_media_whole: bool = False,
+        first_scored: int | None = None,
     ) -> None:
         """`cache_keys` are the tokens, with a negative number that identifies the media for each placeholder.
 
-        `positions` is [axes, tokens]. `num_pieces` counts what the vision tower has to encode for the prompt.
+        `positions` is [axes, tokens]. `num_pieces` counts what the vision tower has to encode for the prompt. The
+        prompt's tokens from `first_scored` on are to get their log-probabilities.
         """
         self.request_id = request_id
         self.pool_needs = pool_needs
         self.page_size = page_size
         self.num_pieces = num_pieces
         self.keeps_media_whole = keeps_media_whole
+        self.first_scored = first_scored
         self.token_ids = array("q", token_ids.astype(np.int64).tobytes())
         self.cache_keys = array("q", cache_keys.astype(np.int64).tobytes())
         self.block_hashes = [ROOT]  # of the first 0, 1, 2 ... full pages
@@ -92,7 +101,33 @@ class Sequence:
         """Return another sample of this new sequence. They share the prompt's arrays until they have an answer."""
         forked = copy.copy(self)
         forked.request_id = self.request_id.with_sample(sample)
+        forked.first_scored = None if sample else self.first_scored
         return forked
+
+    def branch(self, number: int) -> "Sequence":
+        """Return a sequence with the same tokens, which has yet to be admitted."""
+        branch = copy.copy(self)
+        branch.request_id = self.request_id._replace(branch=number)
+        branch.token_ids = self.token_ids[:]
+        branch.cache_keys = self.cache_keys[:]
+        branch.block_hashes = self.block_hashes[:]
+        branch.forget_place()
+        branch.awaits_token = False
+        branch.awaited_prefix = None
+        return branch
+
+    def forget_place(self) -> None:
+        self.pages = ()
+        self.row = -1
+        self.num_computed_tokens = 0
+        self.num_ready_tokens = 0
+
+    @property
+    def first_logits(self) -> int:
+        """The first token whose logits are needed, and which therefore cannot come from the cache."""
+        if self.first_scored and len(self) == self.num_prompt_tokens:
+            return self.first_scored - 1
+        return len(self) - 1
 
     @property
     def is_running(self) -> bool:

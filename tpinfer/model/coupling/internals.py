@@ -93,8 +93,12 @@ def destinations(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, Desti
         if name not in state and key in state:
             name = key
             pattern = None
+        if pattern is None and name in state:
+            owner = model.get_submodule(name.rpartition(".")[0])
+            found[key] = Destination(name, maybe_transposed=is_turned(owner))
+            continue
         if pattern is None:
-            found[key] = (name not in state and _into_fused_experts(name)) or Destination(name)
+            found[key] = _into_fused_experts(name) or Destination(name)
             continue
         converter = next(entry for entry in converters if pattern in entry.source_patterns)
         steps = [type(step).__name__ for step in converter.operations]
@@ -156,7 +160,13 @@ def routes_tokens(module: Layer) -> bool:
 def expert_traits(module: Layer) -> ExpertTraits:
     if routes_tokens(module):
         return ExpertTraits(module.has_gate, module.is_transposed, module.is_concatenated)
-    return ExpertTraits(hasattr(module, "gate_up_proj"), "bmm" in names_used(module), is_concatenated=True)
+    is_transposed = "bmm" in names_used(module) and not is_turned(module)
+    return ExpertTraits(hasattr(module, "gate_up_proj"), is_transposed, is_concatenated=True)
+
+
+def is_turned(module: Layer) -> bool:
+    """Whether tpinfer holds these experts the other way round from their class. See `experts.hold_by_rows`."""
+    return getattr(module, "is_turned", False)
 
 
 def has_plain_experts(module: Layer) -> bool:
@@ -214,6 +224,11 @@ def picture_mask_argument(model: PreTrainedModel) -> str | None:
         return None
     taken = inspect.signature(model.forward).parameters
     return next((name for name in ("mm_token_type_ids", "token_type_ids") if name in taken), None)
+
+
+def keeps_some_logits(model: PreTrainedModel) -> bool:
+    """Whether it reads `logits_to_keep`. MiniCPM-V takes that among any other keywords, and gives every token's."""
+    return "logits_to_keep" in inspect.signature(model.forward).parameters
 
 
 def set_attention(config: PreTrainedConfig, name: str) -> None:
@@ -283,9 +298,19 @@ def encode_piece(tokenizer: Any, text: str, as_text: bool) -> list[int]:
     return chat_template_utils._encode_chat_piece(tokenizer, text, as_text, newline_ids)
 
 
+def with_numbers(processor: Any, text: str, pictures: list[str]) -> list[str]:
+    """MiniCPM's processor writes each picture's number before its text. Others leave the texts as they are."""
+    if pictures and getattr(processor, "default_use_image_id", False):
+        return list(processor._prepend_local_ids([text], pictures, processor.image_token))
+    return pictures
+
+
 def process(processor: Any, kind: str, media: Any, **settings: Any) -> tuple[Any, str]:
     """One image or video through the processor, with its own defaults: the tensors, and its text in the prompt."""
-    merged = processor._merge_kwargs(return_tensors="pt")[f"{kind}s_kwargs"] | settings
+    defaults = processor._merge_kwargs(return_tensors="pt")
+    merged = defaults[f"{kind}s_kwargs"] | settings
+    if "use_image_special_tokens" in defaults:  # LFM2-VL
+        merged["use_image_special_tokens"] = defaults["use_image_special_tokens"]
     inputs, texts = (
         processor._process_images([[media]], **merged)
         if kind == "image"

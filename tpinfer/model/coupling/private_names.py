@@ -9,6 +9,7 @@ PRIVATE_NAMES = {
     "transformers.PreTrainedConfig": ("_attn_implementation", "_attn_implementation_internal"),
     "transformers.PreTrainedTokenizerBase": ("_get_control_tokens",),
     "transformers.ProcessorMixin": ("_merge_kwargs", "_process_images", "_process_videos"),
+    "transformers.MiniCPMV4_6Processor": ("_prepend_local_ids",),
     "transformers.models.mixtral.modeling_mixtral.MixtralExperts": ("_apply_gate",),
     "transformers.integrations.moe": ("_default_apply_gate",),
     "transformers.utils.chat_template_utils": ("_get_template_variables", "_encode_chat_piece"),

@@ -1,12 +1,14 @@
 """Routed experts. Every rank takes a slice of every expert, so that all do equal work whichever a token picks."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tpinfer import log
-from tpinfer.errors import InputError
 from tpinfer.kernels import Kernels, Weight
 from tpinfer.model.coupling import internals
 from tpinfer.model.coupling.layer import Layer
@@ -54,10 +56,30 @@ def is_experts(module: Layer) -> bool:
     return isinstance(down, Tensor) and down.ndim == 3
 
 
+def takes_copies(module: Layer) -> bool:
+    """Whether each expert is given a copy of every token, which is zero unless the token has picked that expert."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def hold_by_rows(model: PreTrainedModel) -> None:
+    """Turn Llama 4's experts from [experts, inputs, outputs] to the way round that packed weights have.
+
+    The model has no weights yet. Those experts then run only on the kernels.
+    """
+    for module in model.modules():
+        if takes_copies(module):
+            module.is_turned = True
+            module.top_k = model.config.get_text_config().num_experts_per_tok
+            for name in ("gate_up_proj", "down_proj"):
+                internals.set_parameter(module, name, getattr(module, name).mT.contiguous())
+
+
+def has_kernel(module: Layer) -> bool:
+    return internals.has_plain_experts(module) or internals.is_turned(module)
+
+
 def use_kernel(module: Layer, kernels: Kernels) -> None:
-    if not internals.has_plain_experts(module):
-        if hasattr(module, "down_proj_packing"):
-            raise InputError(f"{type(module).__name__} are not plain gated experts, and run only in floats.")
+    if not has_kernel(module):
         log.note_once(f"{type(module).__name__} run on Transformers' own code, more slowly than tpinfer's kernels.")
         kernels.static = False
         return
@@ -70,4 +92,18 @@ def use_kernel(module: Layer, kernels: Kernels) -> None:
     down = Weight.of(module, "down_proj")
     if gate_up.lora_a is not None or down.lora_a is not None:
         log.note_once("An adapter cannot be merged into quantised experts, so they run on the slower torch path.")
-    module.forward = kernels.experts(gate_up, down, activation)
+    run = kernels.experts(gate_up, down, activation)
+    module.forward = _on_copies(run, len(gate_up.data), module.top_k) if internals.is_turned(module) else run
+
+
+def _on_copies(run: Callable[..., Tensor], num_experts: int, top_k: int) -> Callable[[Tensor], Tensor]:
+    """Run only the copies that are not zero."""
+
+    def forward(copies: Tensor) -> Tensor:  # [experts * tokens, hidden]
+        num_tokens = len(copies) // num_experts
+        ids = copies.abs().amax(-1).view(num_experts, num_tokens).topk(top_k, dim=0).indices  # [top_k, tokens]
+        rows = (ids * num_tokens + torch.arange(num_tokens, device=ids.device)).flatten()
+        picked = run(copies[rows], ids.reshape(-1, 1), copies.new_ones(len(rows), 1))
+        return torch.zeros_like(copies).index_copy_(0, rows, picked)
+
+    return forward

@@ -3,9 +3,10 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,22 +15,11 @@ from transformers import PreTrainedModel
 from tpinfer.errors import InputError
 from tpinfer.model.coupling import internals
 from tpinfer.model.weights import checkpoint
+from tpinfer.model.weights.adapter_files import AdapterFiles
 from tpinfer.model.weights.holding import is_stack
-from tpinfer.model.weights.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tpinfer.model.weights.hub import ModelFiles
 from tpinfer.model.weights.slices import SliceReader
-from tpinfer.model.weights.stored import Fragment, StoredTensor, read_headers
-from tpinfer.text import read_json
-
-#: Settings that are applied, or that matter only to training. Any other that is set is refused.
-UNDERSTOOD = {
-    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("modules_to_save", "bias", "base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version"),
-    *("inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config", "eva_config"),
-}
-#: The others, such as PiSSA, also change the base model, and need to be converted when they are saved.
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-FACTOR = re.compile(r"(.*)\.lora_(embedding_)?([AB])(?:\.weight)?")
+from tpinfer.model.weights.stored import Fragment, StoredTensor
 
 
 class LowRank(NamedTuple):
@@ -59,32 +49,53 @@ class Adapter:
         """`model` is whole, and needs no weights. A tensor or a setting that would go unused is an error."""
         self.name = name
         self.model = model
-        self.settings = _read_settings(name, folder)
+        self.files = AdapterFiles(name, folder)
+        self.settings = self.files.settings
+        self.vocabulary_parameters = _vocabulary_parameters(model)
         self.shapes = {key: tuple(value.shape) for key, value in model.state_dict().items()}
         self.tied = internals.tied_names(model)
         #: By parameter.
         self.pairs: dict[str, list[_Pair]] = defaultdict(list)
         #: Whole tensors that take the place of the checkpoint's.
         self.replacements: dict[str, Fragment] = {}
-        factors: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-        whole = {}
-        for key, tensor in read_headers([folder / ADAPTER_WEIGHTS]).items():
-            key = key.removeprefix("base_model.model.")
-            found = FACTOR.fullmatch(key)
-            if found:
-                module, is_embedding, letter = found.groups()
-                # An embedding is the transpose of a linear layer, so its factors change places.
-                letter = {"A": "B", "B": "A"}[letter] if is_embedding else letter
-                factors[module][letter] = tensor.flipped() if is_embedding else tensor
-            else:
-                whole[key.replace(".base_layer", "")] = tensor
-        unused = [*self._add_replacements(whole), *self._add_pairs(factors)]
+        #: Single rows that take the place of the checkpoint's, for tokens that were trained.
+        self.token_rows: dict[str, list[Fragment]] = defaultdict(list)
+        unused = [
+            *self._add_replacements(self.files.whole),
+            *self._add_token_rows(self.files.trained_tokens),
+            *self._add_pairs(self.files.factors),
+        ]
         if unused:
             raise InputError(
                 f"The adapter {name} has tensors that fit nothing in the model: {checkpoint.some_of(unused)}."
             )
-        if not self.pairs and not self.replacements:
+        if not self.changed_parameters:
             raise InputError(f"The adapter {name} has no tensors.")
+
+    @property
+    def changed_parameters(self) -> set[str]:
+        return {*self.pairs, *self.replacements, *self.token_rows}
+
+    def applied_to(self, stored: dict[str, list[Fragment]]) -> dict[str, list[Fragment]]:
+        """Return the checkpoint's fragments with the adapter's whole tensors and rows. Later ones overwrite earlier."""
+        fragments = dict(stored)
+        for second, first in self.tied.items():
+            if first in self.replacements and self.files.is_untied_copy(first):
+                fragments.setdefault(second, stored[first])  # the other end keeps what the checkpoint has
+            elif first in self.replacements:
+                fragments.pop(second, None)
+        fragments |= {name: [fragment] for name, fragment in self.replacements.items()}
+        for name, rows in self.token_rows.items():
+            fragments[name] = [*fragments[name], *rows]
+        for name in self.vocabulary_parameters & fragments.keys():
+            num_stored = fragments[name][0].shape[0]
+            lacking = set(range(num_stored, self.shapes[name][0])) - {row.first_row for row in fragments[name]}
+            if lacking:
+                raise InputError(
+                    f"The adapter {self.name} adds token {min(lacking)}, and has no weights for it in {name}. "
+                    "Save it with save_embedding_layers=True."
+                )
+        return fragments
 
     def rank(self, parameter: str) -> int:
         """Return the rank of the change to a parameter, or 0. Gate and up rows that were adapted apart add up."""
@@ -104,7 +115,10 @@ class Adapter:
             if not is_stack(parameter, shape):
                 return LowRank(a, b)
             a = a.unflatten(0, (shape[0], -1))
-            b = b.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
+            if self.files.groups_by_expert(parameter.rpartition(".")[2]):
+                b = b.unflatten(1, (shape[0], -1)).permute(1, 0, 2)
+            else:
+                b = b.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
             return LowRank(b.mT, a.mT) if self._is_transposed(first) else LowRank(a, b)
         experts, rows, columns = shape
         rank = self.rank(parameter)
@@ -132,6 +146,23 @@ class Adapter:
                 unused.append(whole[key].key)
         return unused
 
+    def _add_token_rows(self, trained: dict[str, StoredTensor]) -> list[str]:
+        """Returns the keys that fit nothing."""
+        unused = []
+        for key, place in internals.destinations(self.model, trained).items():
+            name = self.tied.get(place.parameter, place.parameter)
+            if name not in self.vocabulary_parameters:
+                unused.append(trained[key].key)
+                continue
+            token_ids = self.files.trained_token_ids(key.removesuffix(".weight"))
+            row_shape = (1, self.shapes[name][1])
+            trained[key].require_shape((len(token_ids), row_shape[1]))
+            make = partial(_rows_of, trained[key])
+            for index, token_id in enumerate(token_ids):
+                row = replace(trained[key], key=str(index), shape=row_shape, make=make)
+                self.token_rows[name].append(Fragment(row, row_shape, first_row=token_id))
+        return unused
+
     def _add_pairs(self, factors: dict[str, dict[str, StoredTensor]]) -> list[str]:
         """Returns the keys that fit nothing."""
         keys = {module: self._parameter_key(module, factors) for module in factors}
@@ -150,6 +181,8 @@ class Adapter:
             pair = _Pair(by_letter["A"], by_letter["B"], rank, self._scale(key.removesuffix(".weight"), rank), place)
             self._check_shapes(pair, shape, is_fused)
             if place.expert is None and self.pairs[name]:
+                if self.settings.get("ensure_weight_tying"):  # the head's factors are the embedding's
+                    continue
                 raise InputError(f"The adapter {self.name} changes {name} twice, through weights that are tied.")
             self.pairs[name].append(pair)
         return unused
@@ -188,16 +221,21 @@ class Adapter:
         pair.b.require_shape(expected[1])
 
 
-def _read_settings(name: str, folder: Path) -> dict[str, Any]:
-    settings = read_json(str(folder / ADAPTER_CONFIG))
-    if not isinstance(settings, dict) or settings.get("peft_type") != "LORA":
-        raise InputError(f"{name} is not a LoRA adapter: its {ADAPTER_CONFIG} has no peft_type of LORA.")
-    refused = [key for key, value in settings.items() if value and key not in UNDERSTOOD]
-    if settings.get("init_lora_weights", True) not in PLAIN_STARTS:
-        refused.append(f"init_lora_weights={settings['init_lora_weights']}")
-    if refused:
-        raise InputError(
-            f"The adapter {name} uses {', '.join(refused)}, which tpinfer does not apply. "
-            "Merge it with PEFT's merge_and_unload, and run the result."
-        )
-    return settings
+def vocabulary_with(adapter: ModelFiles, model: PreTrainedModel) -> int:
+    """Return the size of the vocabulary that the adapter was trained with. It may have added tokens."""
+    files = AdapterFiles(adapter.name, adapter.folder)
+    names = _vocabulary_parameters(model)
+    places = internals.destinations(model, files.whole)
+    saved = [files.whole[key].shape[0] for key, place in places.items() if place.parameter in names]
+    trained = [max(files.trained_token_ids(key.removesuffix(".weight"))) + 1 for key in files.trained_tokens]
+    return max(saved or [model.get_input_embeddings().num_embeddings, *trained])
+
+
+def _vocabulary_parameters(model: PreTrainedModel) -> set[str]:
+    """Return the parameters that have a row for each token."""
+    ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+    return {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in ends}
+
+
+def _rows_of(stored: StoredTensor) -> dict[str, Tensor]:
+    return {str(index): row for index, row in enumerate(SliceReader(torch.device("cpu")).view(stored).split(1))}

@@ -20,9 +20,15 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def match(
-    model: PreTrainedModel, stored: dict[str, StoredTensor], quantization: Quantization | None
+    model: PreTrainedModel,
+    stored: dict[str, StoredTensor],
+    quantization: Quantization | None,
+    resizable: Collection[str] = (),
 ) -> dict[str, list[Fragment]]:
-    """The pieces of every parameter of the unsplit `model`. Anything missing, left over or mis-shaped is an error."""
+    """Return the fragments of every parameter of the unsplit `model`.
+
+    Anything missing, left over or mis-shaped is an error. The `resizable` parameters may have any number of rows.
+    """
     fragments = (
         tensors.gather(stored, quantization)
         if quantization
@@ -37,7 +43,7 @@ def match(
     flipped = {
         place.parameter.rpartition(".")[0]
         for key, place in places.items()
-        if place.maybe_transposed and fragments[key].values.shape != shapes[place.parameter]
+        if place.maybe_transposed and _has_other_shape(fragments[key], shapes[place.parameter])
     }
     found = defaultdict(list)
     lacking = defaultdict(set)
@@ -48,6 +54,8 @@ def match(
             fragment = replace(
                 fragment, values=fragment.values.flipped(), scales=fragment.scales and fragment.scales.flipped()
             )
+        if place.parameter in resizable and not fragment.scheme:
+            shape = (*fragment.values.shape[:1], *shape[1:])
         if place.expert is not None:
             if place.parameter not in found:
                 lacking[place.parameter] = {(e, part) for e in range(shape[0]) for part in range(place.parts)}
@@ -70,6 +78,11 @@ def match(
         if len({fragment.scheme for fragment in parts}) > 1:
             raise InputError(f"The checkpoint quantises some experts of {name} otherwise than the rest.")
     return dict(found)
+
+
+def _has_other_shape(fragment: Fragment, shape: tuple[int, ...]) -> bool:
+    is_in_words = fragment.scheme and fragment.scheme.storage != "bytes"
+    return not is_in_words and fragment.values.shape != shape
 
 
 def _convert_whole(model: PreTrainedModel, fragments: dict[str, Fragment], places: dict[str, Destination]) -> None:

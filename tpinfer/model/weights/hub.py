@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, get_cached_repo_tree, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import (
     are_progress_bars_disabled,
     build_hf_headers,
@@ -26,6 +27,7 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+NEEDED_SETTINGS = ("config.json", "generation_config.json", "chat_template.jinja", "tokenizer_config.json")
 BUSY = (408, 429, 500, 502, 503, 504)
 
 
@@ -48,20 +50,31 @@ class ModelFiles:
     def given_name(self) -> str:
         return self.adapter.name if self.adapter and self.is_adapters_base else self.name
 
-    def weight_files(self) -> list[Path]:
-        if (self.folder / SINGLE).exists() or not (self.folder / INDEX).exists():  # an index beside it is stale
-            return [self.folder / SINGLE]
+    def listed_weights(self) -> list[Path]:
+        """Return the files that hold the weights, whether or not they have been downloaded."""
+        single = self.folder / SINGLE
+        if not (self.folder / INDEX).exists():
+            return [single]
         try:
-            names = json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()
-        except (ValueError, KeyError, RecursionError) as error:
+            names = set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values())
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            if single.exists():
+                return [single]
             raise InputError(f"{self.folder / INDEX} is not an index of weights: {error}.") from None
-        return [self.folder / name for name in sorted(set(names))]
+        is_stale = single.exists() and SINGLE not in names
+        return [single] if is_stale else [self.folder / name for name in sorted(names)]
+
+    def weight_files(self) -> list[Path]:
+        """Files beside model.safetensors hold extras, such as a head for speculation, and so may be absent."""
+        listed = self.listed_weights()
+        return list(filter(Path.exists, listed)) if (self.folder / SINGLE).exists() else listed
 
     def identity(self) -> str:
         """The commit or, for a folder, a digest of the config and of samples from all through the weights."""
         if self.commit:
             return self.commit
-        return _digest(self.folder / "config.json", self.weight_files())
+        single = self.folder / SINGLE
+        return _digest(self.folder / "config.json", [single] if single.exists() else self.weight_files())
 
     def adapter_identity(self) -> str | None:
         if not self.adapter:
@@ -92,18 +105,19 @@ def fetch_settings(name: str, options: ModelOptions, like: ModelFiles | None = N
         if options.lora:
             raise InputError(f"{name} is itself an adapter, so --lora would be a second.")
         base, revision = _base_of(files)
-        has_tokenizer = any((files.folder / file).exists() for file in TOKENIZER_FILES)
         files = replace(
             _find(base, like.commit if like else revision, with_code, elsewhere),
             adapter=_with_adapter_weights(files),
             is_adapters_base=True,
-            tokenizer_folder=files.folder if has_tokenizer else None,
         )
     elif options.lora:
         adapter = _find(options.lora, like.adapter.commit if like and like.adapter else None, False, elsewhere)
         files = replace(files, adapter=_with_adapter_weights(adapter))
     if not (files.folder / "config.json").exists():
         raise InputError(f"{files.name} has no config.json, so it is not a Transformers model.")
+    if files.adapter and (options.tokenizer is None or (options.tokenizer == name and files.is_adapters_base)):
+        has_tokenizer = any((files.adapter.folder / file).exists() for file in TOKENIZER_FILES)
+        return replace(files, tokenizer_folder=files.adapter.folder if has_tokenizer else None)
     if options.tokenizer in (None, name):
         return files
     return replace(files, tokenizer_folder=_find(str(options.tokenizer), None, with_code, elsewhere).folder)
@@ -145,8 +159,7 @@ def _find(name: str, revision: str | None, with_code: bool, access: HubAccess) -
         and ref.exists()
     ):
         # The branch has moved. Until the new weights are here, a run with no network should find the old ones.
-        with suppress(OSError):
-            ref.write_text(str(earlier.commit))
+        _write_ref(ref, str(earlier.commit))
         return replace(files, held_ref=ref)
     return files
 
@@ -160,18 +173,29 @@ def _cached(name: str, revision: str | None, access: HubAccess) -> ModelFiles | 
 
 
 def fetch_weights(files: ModelFiles) -> None:
-    if files.commit and not files.has_weights():
+    def has_all() -> bool:
+        return all(path.exists() for path in files.listed_weights())
+
+    if files.commit and not has_all():
         log.note(f"Downloading the weights of {files.name}")
         _download(files.name, files.commit, [SINGLE, INDEX], files.access, log.shows_bars())
-        if not files.has_weights():
-            names = [str(path.relative_to(files.folder)) for path in files.weight_files()]
+        if not has_all():
+            names = [str(path.relative_to(files.folder)) for path in files.listed_weights()]
             _download(files.name, files.commit, names, files.access, log.shows_bars())
     for path in files.weight_files():
         if not path.exists():
-            raise InputError(f"{files.name} has no {path.name}. tpinfer reads weights in safetensors files.")
+            where = " in the cache or on the hub" if files.commit else ""
+            raise InputError(f"{files.name} has no {path.name}{where}. tpinfer reads weights in safetensors files.")
     if files.held_ref:
-        with suppress(OSError):
-            files.held_ref.write_text(str(files.commit))
+        _write_ref(files.held_ref, str(files.commit))
+
+
+def _write_ref(ref: Path, commit: str) -> None:
+    """Other nodes may be reading it, so it is replaced in one step. The cache may be read-only."""
+    temporary = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}.tmp")
+    with suppress(OSError):
+        temporary.write_text(commit)
+        temporary.replace(ref)
 
 
 def _download(name: str, revision: str | None, patterns: list[str], access: HubAccess, bars: bool) -> Path:
@@ -181,6 +205,12 @@ def _download(name: str, revision: str | None, patterns: list[str], access: HubA
         disable_progress_bars()
     try:
         return _snapshot(name, revision, [str(Path(access.subfolder, pattern)) for pattern in patterns], access)
+    except errors.IncompleteSnapshotError as error:
+        # The hub is out of reach, and another program has cached only what it needed. Most of the rest is never read.
+        missing = _missing_settings(name, Path(error.snapshot_path), access)
+        if missing:
+            raise InputError(f"The cache lacks {missing} of model {name}, and the hub cannot be reached.") from None
+        return Path(error.snapshot_path)
     except errors.GatedRepoError:
         raise InputError(
             f"Model {name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
@@ -201,6 +231,13 @@ def _download(name: str, revision: str | None, patterns: list[str], access: HubA
     finally:
         if hide:
             enable_progress_bars()
+
+
+def _missing_settings(name: str, snapshot: Path, access: HubAccess) -> str:
+    """Name the files that the repository has and the cache lacks, of those without which answers would change."""
+    listed = get_cached_repo_tree(name, revision=snapshot.name, cache_dir=access.cache_dir)
+    needed = {str(Path(access.subfolder, file)) for file in NEEDED_SETTINGS}
+    return ", ".join(file.path for file in listed if file.path in needed and not (snapshot / file.path).exists())
 
 
 def _snapshot(name: str, revision: str | None, patterns: list[str], access: HubAccess, retries: int = 2) -> Path:

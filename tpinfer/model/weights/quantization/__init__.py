@@ -1,11 +1,15 @@
-"""Quantised checkpoints. `methods.py` reads a config, and `tensors.py` what is on disk. Kernels know neither."""
+"""Quantised checkpoints. `settings.py` finds a config, `methods.py` reads it, and `tensors.py` reads the weights."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from tpinfer.errors import InputError
+from transformers import PreTrainedConfig
+
+from tpinfer.errors import InputError, reading
 from tpinfer.model.weights.quantization import methods
 from tpinfer.model.weights.quantization.scheme import Quantization, Scheme, refuse
+from tpinfer.model.weights.quantization.settings import find_settings, judge_other_settings
 
 METHODS: dict[str, Callable[[Mapping[str, Any]], Quantization]] = {
     "fp8": methods.Fp8,
@@ -13,20 +17,31 @@ METHODS: dict[str, Callable[[Mapping[str, Any]], Quantization]] = {
     "gptq": methods.Gptq,
     "auto-round": methods.AutoRound,
     "compressed-tensors": methods.CompressedTensors,
+    "modelopt": methods.ModelOpt,
 }
 #: For --quantization fp8. A scale goes by the whole matrix's columns, so that no rank count changes a value.
 PACKED_AT_LOAD = Scheme("fp8", "bytes", block_rows=1, group=128)
 
 
-def read_quantization(settings: Mapping[str, Any] | None, asked: str | None = None) -> Quantization | None:
+def read_quantization(config: PreTrainedConfig, folder: Path, asked: str | None) -> Quantization | None:
     """`asked` is --quantization, which for a checkpoint that is already quantised may only name its method."""
+    settings = find_settings(config, folder)
     if not settings:
         if asked not in (None, "fp8"):
             raise InputError(f"--quantization {asked} was given for a checkpoint in floats, which takes only fp8.")
         return None
-    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed method")
+    method = str(settings.get("quant_method") or _unnamed_method(settings))
     if method not in METHODS:
         refuse(method)
     if asked not in (None, method):
         raise InputError(f"--quantization {asked} was given, and this checkpoint is already quantised with {method}.")
-    return METHODS[method](settings)
+    with reading("The checkpoint's quantization_config"):
+        quantization = METHODS[method](settings)
+        judge_other_settings(method, settings)
+    return quantization
+
+
+def _unnamed_method(settings: Mapping[str, Any]) -> str:
+    if "quant_algo" in settings:
+        return "modelopt"
+    return "bitsandbytes" if "load_in_4bit" in settings else "an unnamed method"

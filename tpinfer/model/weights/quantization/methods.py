@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from tpinfer.kernels.weights import INT4_PER_WORD
 from tpinfer.model.weights.quantization.scheme import Quantization, Scheme, Storage, integer_scheme, refuse
+from tpinfer.model.weights.quantization.settings import Settings
 
-Settings = Mapping[str, Any]
 WIDE_ACTIVATIONS = "The checkpoint also quantises activations. tpinfer keeps those in --dtype, which is more exact."
+WIDE_CACHE = "The checkpoint has scales for a quantised KV cache. tpinfer does not use them: see --kv-cache-dtype."
 
 
 def _is_listed(name: str, listed: Iterable[str] | None) -> bool:
@@ -48,6 +50,26 @@ class Fp8(_Uniform):
             refuse("fp8 with E5M2 values")
         self.only = _fp8_scheme("fp8", *(settings.get("weight_block_size") or (0, 0)))
         self.remark = WIDE_ACTIVATIONS if settings.get("activation_scheme") == "static" else None
+
+
+class ModelOpt(Quantization):
+    #: By `quant_algo`, the rows that a scale covers.
+    BLOCK_ROWS = {"FP8": 0, "FP8_PER_CHANNEL_PER_TOKEN": 1}  # noqa: RUF012
+    remark = WIDE_ACTIVATIONS
+
+    def __init__(self, settings: Settings) -> None:
+        algorithm = settings.get("quant_algo")
+        if algorithm not in self.BLOCK_ROWS:
+            mixed = {layer.get("quant_algo") for layer in (settings.get("quantized_layers") or {}).values()}
+            refuse(f"modelopt's {' and '.join(sorted(map(str, mixed or [algorithm])))}")
+        self.only = _fp8_scheme("modelopt", self.BLOCK_ROWS[algorithm], 0)
+        self.ignored = list(map(_local, settings.get("ignore") or []))
+
+    def scheme(self, name: str) -> Scheme:
+        return self.only
+
+    def packs(self, name: str, is_in_decoder: bool) -> bool:
+        return not _is_listed(name, self.ignored) and not any(fnmatchcase(_local(name), glob) for glob in self.ignored)
 
 
 class Awq(_Uniform):
@@ -102,8 +124,8 @@ class AutoRound(Quantization):
         self.settings = settings
         blocks = settings.get("block_name_to_quantize") or []
         self.blocks = blocks.split(",") if isinstance(blocks, str) else blocks
-        if settings.get("rotation_config") or (settings.get("act_bits") or 16) < 16:
-            refuse("auto-round with rotations or quantised activations")
+        if (settings.get("act_bits") or 16) < 16:
+            refuse("auto-round with quantised activations")
         self.scheme("")
 
     def _exception(self, name: str) -> Settings | None:
@@ -137,17 +159,19 @@ class AutoRound(Quantization):
 
 class CompressedTensors(Quantization):
     def __init__(self, settings: Settings) -> None:
-        if settings.get("sparsity_config") or settings.get("transform_config"):
-            refuse("compressed-tensors with sparsity or transforms")
         groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
-        if not groups:
+        if not groups and not settings.get("kv_cache_scheme"):
             refuse("compressed-tensors, with no scheme for weights")
         self.ignored = settings.get("ignore") or []
         self.schemes = [(group["targets"], _compressed_scheme(group, settings.get("format"))) for group in groups]
-        if settings.get("kv_cache_scheme") or any(group.get("input_activations") for group in groups):
+        if any(group.get("input_activations") for group in groups):
             self.remark = WIDE_ACTIVATIONS
+        elif settings.get("kv_cache_scheme"):
+            self.remark = WIDE_CACHE
 
     def scheme(self, name: str) -> Scheme:
+        if not self.schemes:
+            refuse(f"compressed-tensors, with no scheme for the weights of {name}")
         return self._targeting(name) or self.schemes[0][1]
 
     def packs(self, name: str, is_in_decoder: bool) -> bool:

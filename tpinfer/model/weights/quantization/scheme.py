@@ -75,5 +75,5 @@ def integer_scheme(method: str, storage: Storage, bits: object, group: int | Non
 def refuse(what: str) -> NoReturn:
     raise InputError(
         f"This checkpoint is quantised with {what}. "
-        "tpinfer reads FP8 (E4M3), and 4 or 8 bits from AWQ, GPTQ, AutoRound and compressed-tensors."
+        "tpinfer reads FP8 (E4M3), and integers of 4 or 8 bits from AWQ, GPTQ, AutoRound and compressed-tensors."
     )

@@ -1,6 +1,7 @@
 """The tensors that stand for one quantised matrix: finding them, checking them, and reading slices of them."""
 
 import math
+import re
 from dataclasses import replace
 
 import torch
@@ -15,15 +16,15 @@ from tpinfer.model.weights.stored import Fragment, StoredTensor
 AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 #: By bits, a word with 1 in each value.
 ONES = {4: 0x11111111, 8: 0x01010101}
-#: For quantised activations, which tpinfer keeps in floats, and a matrix's shape, which the config gives.
-UNNEEDED = ("input_scale", "input_zero_point", "activation_scale", "k_scale", "v_scale", "kv_scale", "weight_shape")
+#: The last names of tensors for quantised activations and caches, and of a matrix's shape, which the config gives.
+UNNEEDED = re.compile(r"((.*_)?(input|activation)|output|q|k|v|kv|prob)_(scale|zero_point)|(weight|.*_proj)_shape")
 #: Rows of AWQ that are unpacked at once.
 AWQ_ROWS = 256
 
 
 def gather(stored: dict[str, StoredTensor], quantization: Quantization) -> dict[str, Fragment]:
     """Each packed weight with its companions, under the name that it would have in floats, and all the rest."""
-    left = {key: tensor for key, tensor in stored.items() if key.rpartition(".")[2] not in UNNEEDED}
+    left = {key: tensor for key, tensor in stored.items() if not UNNEEDED.fullmatch(key.rpartition(".")[2])}
     fragments = {}
 
     def take(*keys: str, is_needed: bool = True) -> StoredTensor | None:
@@ -35,10 +36,10 @@ def gather(stored: dict[str, StoredTensor], quantization: Quantization) -> dict[
     for key, tensor in stored.items():
         module, _, leaf = key.rpartition(".")
         is_bytes = tensor.dtype in ("F8_E4M3", "I8") and not leaf.endswith(("_zero_point", "_scale"))
-        if leaf not in ("qweight", "weight_packed") and not is_bytes:
+        if leaf != "qweight" and not leaf.endswith("_packed") and not is_bytes:
             continue
         scheme = quantization.scheme(module)
-        name = key if is_bytes else f"{module}.weight"
+        name = f"{module}.weight" if leaf == "qweight" else key.removesuffix("_packed")
         if is_bytes != (scheme.storage == "bytes") or (
             is_bytes and (tensor.dtype == "I8") != (scheme.format == "int8")
         ):
@@ -62,14 +63,14 @@ def checked(fragment: Fragment, scheme: Scheme) -> Fragment:
     *lead, rows, columns = fragment.shape
     grid = (*lead, *scheme.scale_grid(rows, columns))
     words = math.ceil(rows / scheme.per_word)
-    values = {"bytes": fragment.shape, "awq": (words, columns)}.get(scheme.storage, (rows, columns // scheme.per_word))
-    fragment.values.require_shape(values)
+    matrices = {"bytes": (rows, columns), "awq": (words, columns)}
+    fragment.values.require_shape((*lead, *matrices.get(scheme.storage, (rows, columns // scheme.per_word))))
     assert fragment.scales
     if not scheme.block_rows and math.prod(fragment.scales.shape) == math.prod(grid):
         return replace(fragment, scales=replace(fragment.scales, shape=grid, transposed=False))
     fragment.scales.require_shape(grid)
     if fragment.zeros:
-        fragment.zeros.require_shape(grid if scheme.storage == "bytes" else (words, grid[-1]))
+        fragment.zeros.require_shape(grid if scheme.storage == "bytes" else (*lead, words, grid[-1]))
     if fragment.column_groups:
         fragment.column_groups.require_shape((columns,))
     return fragment
@@ -82,7 +83,7 @@ def copy_values(
     if scheme.storage == "bytes":
         reader.copy(target, fragment.values, index)
         return
-    rows, columns = index
+    *lead, rows, columns = index
     words = target.view(torch.int32)
     if scheme.storage == "awq":
         for start in range(rows.start, rows.stop, AWQ_ROWS):
@@ -91,9 +92,8 @@ def copy_values(
             levels = _unpack_rows(stored.to(target.device), scheme)[some.start % 8 :][: len(some)]
             words[some.start - rows.start : some.stop - rows.start] = _pack_columns(levels)
     else:
-        reader.copy(
-            words, fragment.values, (rows, slice(columns.start // scheme.per_word, columns.stop // scheme.per_word))
-        )
+        word_columns = slice(columns.start // scheme.per_word, columns.stop // scheme.per_word)
+        reader.copy(words, fragment.values, (*lead, rows, word_columns))
     words ^= _as_int32(ONES[scheme.bits] << scheme.bits - 1)  # from an offset to two's complement
 
 
@@ -110,7 +110,7 @@ def read_zeros(fragment: Fragment, scheme: Scheme, reader: SliceReader) -> Tenso
         return stored
     if scheme.storage == "gptq":  # it stores each one less than it is
         stored = stored + ONES[scheme.bits]
-    return _unpack_rows(stored, scheme)[: fragment.shape[0]] - 2 ** (scheme.bits - 1)
+    return _unpack_rows(stored, scheme)[..., : fragment.shape[-2], :] - 2 ** (scheme.bits - 1)
 
 
 def require_as_declared(fragment: Fragment, scheme: Scheme, reader: SliceReader) -> None:
@@ -134,10 +134,10 @@ def require_as_declared(fragment: Fragment, scheme: Scheme, reader: SliceReader)
 
 
 def _unpack_rows(words: Tensor, scheme: Scheme) -> Tensor:
-    """[words, columns] to unsigned [rows, columns]."""
+    """[..., words, columns] to unsigned [..., rows, columns]."""
     places = AWQ_PLACES if scheme.storage == "awq" else range(scheme.per_word)
     shifts = torch.tensor([place * scheme.bits for place in places], dtype=torch.int32, device=words.device)
-    return (words[:, None] >> shifts[:, None] & 2**scheme.bits - 1).flatten(0, 1)
+    return (words[..., None, :] >> shifts[:, None] & 2**scheme.bits - 1).flatten(-3, -2)
 
 
 def _pack_columns(nibbles: Tensor) -> Tensor:
