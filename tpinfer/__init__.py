@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tpinfer.errors import ContextTooLong, DoesNotFit, InputError, OutOfMemory, OutOfResources, Stopped, TpinferError
+from tpinfer.recording.results import Chapter, Match, Timeline, Window
 
 if TYPE_CHECKING:
     from tpinfer.engine.engine import Engine
@@ -12,17 +13,21 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Answer",
+    "Chapter",
     "ContextTooLong",
     "Delta",
     "DoesNotFit",
     "Engine",
     "InputError",
+    "Match",
     "OutOfMemory",
     "OutOfResources",
     "Result",
     "Score",
     "Stopped",
+    "Timeline",
     "TpinferError",
+    "Window",
     "load_model",
 ]
 

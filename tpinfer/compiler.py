@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tpinfer.errors import TpinferError, first_line
+from tpinfer.locations import cache_folder
 
 KERNELS = Path(__file__).with_name("kernels")
 FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC", "-Wno-psabi")
@@ -68,8 +69,8 @@ def _compiled(target: tuple[str, ...]) -> Path:
 
 def _cache_folder() -> Path:
     """Return the user's cache or, if a library cannot be written there and run, a private folder in TMPDIR."""
-    with suppress(OSError, RuntimeError):  # the second is for a user with no home
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpinfer"
+    with suppress(OSError):
+        folder = cache_folder()
         folder.mkdir(parents=True, exist_ok=True)
         space = os.statvfs(folder)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:

@@ -24,6 +24,12 @@ def local_path(location: Any) -> str | None:
     return None if is_url(text) else os.path.expanduser(text)
 
 
+def cache_folder() -> Path:
+    """For a user with no home, this is a folder that cannot be made."""
+    home = os.path.expanduser("~")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path(os.devnull if home == "~" else home, ".cache"), "tpinfer")
+
+
 def is_url(text: str) -> bool:
     scheme, found, _ = text.partition("://")
     return text[:5].lower() == "data:" or bool(found and scheme.isalnum())

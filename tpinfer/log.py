@@ -98,6 +98,13 @@ def size_text(count: float) -> str:
     return f"{count / GIB:.1f} GiB" if abs(count) >= GIB else f"{count / MIB:.0f} MiB"
 
 
+def clock(seconds: float, decimals: int = 0) -> str:
+    """Return a time as h:mm:ss, rounded down as a player shows it."""
+    whole, fraction = divmod(int(max(0, seconds) * 10**decimals + 1e-6), 10**decimals)
+    text = f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}"
+    return f"{text}.{fraction:0{decimals}}" if decimals else text
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -106,7 +106,6 @@ def test_every_example_runs(moe, standin, clip, pictures):
         "by_hand.py",
         "draw_clip.py",
         "label_clips.py",
-        "find_moment.py",
     }
     for name, words in runs.items():
         outcome = shell(*TORCHRUN, ROOT / "examples" / name, *words, errors="replace")
@@ -126,13 +125,11 @@ def test_tensor_parallelism_by_hand_gives_stocks_answer(released):
     )
 
 
-def test_the_examples_label_a_clip_and_find_a_moment_with_smolvlm(released, tmp_path):
+def test_the_example_labels_a_clip_with_smolvlm(released, tmp_path):
     frames = [Image.new("RGB", (64, 64), colour) for colour in ("blue", "red")]
     video, env = clips.write_video(tmp_path / "a.mp4", frames, rate=1), {"TPINFER_MODEL": str(released(SMOLVLM))}
     labelled = shell(sys.executable, ROOT / "examples/label_clips.py", video, env=env)
     assert json.loads(labelled.out).keys() == {"clip", "setting", "has_people", "subject"}, labelled.err
-    found = shell(sys.executable, ROOT / "examples/find_moment.py", video, "the colour red", 1, env=env)
-    assert found.out.endswith("Most likely from 1 s.\n"), found.out + found.err
 
 
 def test_a_wheel_runs_as_one_rank_outside_the_checkout(moe, expected, tmp_path):

@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 from tpinfer.locations import local_path, sampled_digest
 from tpinfer.options import RequestOptions
 
-MODEL_KEYS = ("model", "weights", "dtype", "tokenizer", "kv_cache_dtype", "quantization", "lora", "hf_overrides")
+MODEL_KEYS = (
+    "model",
+    "weights",
+    "dtype",
+    "tokenizer",
+    "kv_cache_dtype",
+    "quantization",
+    "lora",
+    "hf_overrides",
+    "speech_model",
+)
 #: Lines with no `finished_at` know only these settings. Any other in their rows was not used.
 FIRST_SETTINGS = {
     *("max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos"),

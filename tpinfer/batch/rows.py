@@ -19,8 +19,17 @@ from tpinfer.batch.columns import Columns
 from tpinfer.batch.formats import RecordError
 from tpinfer.batch.ledger import id_key
 from tpinfer.errors import InputError
-from tpinfer.families.messages import Turn, media_parts, parse_messages, relative_to, single_turn, with_system
-from tpinfer.locations import located
+from tpinfer.families.messages import (
+    MediaPart,
+    Turn,
+    media_parts,
+    parse_messages,
+    relative_to,
+    single_turn,
+    with_system,
+)
+from tpinfer.locations import local_path
+from tpinfer.media.subtitles import files_beside
 from tpinfer.options import PartOptions, RequestOptions
 
 
@@ -61,7 +70,9 @@ class Row:
 
     @property
     def locations(self) -> list[Any]:
-        return [located(self.folder, part.location) for part in media_parts(self.written)]
+        """Those of its pictures and videos, and then of their subtitle files."""
+        parts = media_parts(self.turns)
+        return [*(part.location for part in parts), *filter(None, map(_subtitle_file, parts))]
 
     def made_from(self) -> provenance.MadeFrom:
         return provenance.MadeFrom(self.settings.recorded, _digest(self.written), provenance.stat_media(self.locations))
@@ -153,6 +164,11 @@ class Rows(Sequence[Row]):
 
     def _make_settings(self, pickled: bytes) -> _Settings:
         return _Settings(self.defaults.options.updated_from_file(pickle.loads(pickled), self.folder))
+
+
+def _subtitle_file(part: MediaPart) -> str | None:
+    path = local_path(part.location) if part.options.subtitles == "auto" else None
+    return next(iter(files_beside(path, with_languages=False)), None) if path else part.subtitle_file
 
 
 def _refuse_repeats(

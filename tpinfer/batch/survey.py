@@ -9,10 +9,12 @@ import numpy as np
 from tpinfer import log
 from tpinfer.batch.rows import Row, Rows
 from tpinfer.errors import DoesNotFit, TpinferError, reading
+from tpinfer.families.lines import LineReader
 from tpinfer.families.visuals import Library, describe
 from tpinfer.planner.advice import refusal_of, shortfalls
 from tpinfer.planner.case import Case
 from tpinfer.planner.prompting import Remarks, with_conversation
+from tpinfer.speech.transcription import assumed_lines
 
 LISTED_PROBLEMS = 1000
 
@@ -53,12 +55,13 @@ def survey(rows: Rows, empty: Case, library: Library) -> Survey:
     found = Survey(len(rows))
     remarks = Remarks(one_of_many=True)
     prompter = empty.family.prompter
+    lines = LineReader(assumed_lines, library.timeout)
     with closing(log.Progress("Planning", len(rows), "row")) as progress:
         for row in map(rows.__getitem__, rows.sharing_together(np.arange(len(rows)))):
             try:
                 with reading(f"Row {row.id!r}"):
                     turns = row.turns
-                    visuals = describe(prompter, turns, library, empty.options.limit_mm_per_prompt)
+                    visuals = describe(prompter, turns, library, empty.options.limit_mm_per_prompt, lines)
                     case = with_conversation(replace(empty, request=row.options), turns, visuals)
                     remarks.say(case)
                     found.add(row, case)

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,12 @@ from tpinfer.media import Clip
 from tpinfer.options import MediaOptions, PartOptions
 
 HELP = (
-    "/add FILE shows a picture or video with your next question, /reset starts again, and /save FILE writes the "
-    "conversation. Ctrl-C ends an answer, and Ctrl-D the chat."
+    "/add FILE shows a picture or video with your next question, and /add FILE 31:40-32:10 a stretch of one. "
+    "/reset starts again, and /save FILE writes the conversation. Ctrl-C ends an answer, and Ctrl-D the chat."
 )
 #: A line that starts with a path, such as /etc/hosts, is a question.
 COMMAND = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?")
+STRETCH = re.compile(r"(?P<file>.*\S)\s+(?P<video_start>\d[\d:.]*) ?[-–] ?(?P<video_end>\d[\d:.]*)")
 
 
 class Conversation:
@@ -41,7 +42,8 @@ class Conversation:
         command = match[1].lower()
         argument = match[2]
         if command == "add" and argument:
-            self.attach([_path_in(argument)])
+            stretch = None if os.path.exists(argument) else STRETCH.fullmatch(argument)
+            self.attach([_path_in(stretch["file"] if stretch else argument)], stretch.groupdict() if stretch else {})
             log.note(f"Added {argument}. It goes with your next question.")
         elif command == "save" and argument:
             self.save(Path(_path_in(argument)).expanduser())
@@ -55,12 +57,17 @@ class Conversation:
             raise InputError(f"{line.strip()} is not a command. {HELP}")
         return True
 
-    def attach(self, locations: Sequence[str]) -> None:
+    def attach(self, locations: Sequence[str], changes: Mapping[str, str] | None = None) -> None:
         """Each is opened now, so that a bad file is refused before a question is typed."""
         self.library.forget_files()
-        options = PartOptions.pick(vars(self.media))
+        options = PartOptions.pick(vars(self.media)).updated(changes or {})
         for location in locations:
-            is_video = isinstance(self.library(MediaPart(location, options)), Clip)
+            media = self.library(MediaPart(location, options))
+            is_video = isinstance(media, Clip)
+            if isinstance(media, Clip):
+                media.stretch(options.video_start, options.video_end)
+            elif changes:
+                raise InputError(f"{location}: it is a picture, so it has no stretch to look at.")
             self.attachments.append(MediaPart(location, options, "video" if is_video else "image"))
 
     def with_question(self, text: str | None) -> list[Turn]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tpinfer.cli.words import quote
 from tpinfer.errors import InputError
+from tpinfer.locations import local_path
 from tpinfer.options import (
     ConcurrencyOptions,
     EngineOptions,
@@ -22,6 +23,7 @@ from tpinfer.options import (
     Sampling,
     ServerOptions,
     StructuredOutput,
+    TaskAnswerOptions,
     TemplateOptions,
     VllmOptions,
     flag,
@@ -68,6 +70,21 @@ class ChatOptions(Options):
     """Chat"""
 
     messages: str | None = option(parsers.name, "F", "a conversation to go on with, as /save writes it")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindOptions(Options):
+    """Find"""
+
+    save_frames: str | None = option(parsers.name, "F.png", "write a contact sheet of the matches")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimelineOptions(Options):
+    """Timeline"""
+
+    prompt: str | None = option(parsers.text, "TEXT", "a question to answer in place of the summary")
+    output: str | None = option(parsers.name, "F", "also write it as .json, .md, or .vtt for a player's chapters")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,9 +170,12 @@ class Command:
 _RUNNING = (EngineOptions, RankOptions, ParallelOptions, GeneralOptions, VllmOptions)
 _SHARED = (ModelOptions, MediaOptions, Sampling, StructuredOutput, TemplateOptions, *_RUNNING)
 _OF_MANY = (BatchOptions, ColumnOptions, ConcurrencyOptions)
+_ON_RECORDINGS = (ModelOptions, MediaOptions, TaskAnswerOptions, ConcurrencyOptions, *_RUNNING)
 COMMANDS = {
     "run": Command("[MEDIA ...]", "answer one question", (PromptOptions, ConversationOptions, *_SHARED)),
     "chat": Command("chat [MEDIA ...]", "hold a conversation", (PromptOptions, ChatOptions, *_SHARED)),
+    "find": Command("find TEXT VIDEO ...", "say when something is seen or said", (FindOptions, *_ON_RECORDINGS)),
+    "timeline": Command("timeline VIDEO", "describe a long video in chapters", (TimelineOptions, *_ON_RECORDINGS)),
     "plan": Command(
         "plan [MEDIA ...]",
         "say whether it would fit, without weights",
@@ -221,7 +241,7 @@ def parse(argv: list[str]) -> Arguments:
     for group in command.groups:
         group.pick(arguments.values)
     RequestOptions.pick(arguments.values)  # for options of different groups that exclude each other
-    return _with_model_named(arguments)
+    return _with_model_named(_with_lines_settled(arguments))
 
 
 def read_command_line(argv: list[str]) -> Arguments:
@@ -230,6 +250,20 @@ def read_command_line(argv: list[str]) -> Arguments:
     if word not in COMMANDS and re.fullmatch(r"\w[\w-]*", word) and not os.path.exists(word):
         raise InputError(f"{word}: no such file, and no such command.{suggestion(word, COMMANDS) or ' See --help.'}")
     return parse(argv)
+
+
+def _with_lines_settled(arguments: Arguments) -> Arguments:
+    """A speech model is planned for and shared only if it is named. A row's paths are relative to its own file."""
+    values = dict(arguments.values)
+    media = MediaOptions.pick(values)
+    if media.transcribe:
+        values.setdefault("speech_model", "auto")
+    path = None if media.subtitles == "auto" else local_path(media.subtitles)
+    if path and not os.path.exists(path):
+        raise InputError(f"{media.subtitles}: no such file.", option="subtitles")
+    if path:
+        values["subtitles"] = os.path.abspath(path)
+    return dataclasses.replace(arguments, values=values)
 
 
 def _with_model_named(arguments: Arguments) -> Arguments:

@@ -86,6 +86,7 @@ def _model_of(setup: Setup) -> dict[str, Any]:
         "hf_overrides": setup.model_options.hf_overrides and short_hash(setup.model_options.hf_overrides),
         "kv_cache_dtype": "fp8" if setup.options.kv_cache_dtype == "fp8" else None,
         "quantization": None if setup.blueprint.quantization else setup.model_options.quantization,
+        "speech_model": None if setup.model_options.speech_model == "auto" else setup.model_options.speech_model,
         "lora": files.adapter_identity(),
     }
     usual = {"model": files.given_name, "weights": files.identity(), "dtype": setup.blueprint.dtype_name}

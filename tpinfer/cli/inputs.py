@@ -75,7 +75,7 @@ def save_frames(arguments: Arguments, family: Family, prompt: Prompt | int) -> N
     def frames() -> Iterator[tuple[str, Image]]:
         for visual in prompt.visuals:
             name = Path(visual.media.name).name
-            labels = [f"{sample.time:.2f} s  {name}" for sample in visual.samples] or [name]
+            labels = [f"{log.clock(sample.time, decimals=2)}  {name}" for sample in visual.samples] or [name]
             yield from zip(labels, map(to_pil_image, family.encoder.frames(visual, visual.samples)))
 
     count = sum(len(visual.samples) or 1 for visual in prompt.visuals)

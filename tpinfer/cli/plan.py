@@ -21,6 +21,7 @@ from tpinfer.cli.verdict import Verdict
 from tpinfer.distributed import machine
 from tpinfer.errors import InputError
 from tpinfer.families import open_family
+from tpinfer.families.lines import LineReader
 from tpinfer.families.messages import Turn, media_parts
 from tpinfer.families.visuals import Library, describe
 from tpinfer.log import GIB
@@ -42,6 +43,7 @@ from tpinfer.planner.placement import require_possible
 from tpinfer.planner.prompting import Remarks, with_conversation
 from tpinfer.planner.serving import largest_request
 from tpinfer.planner.target import Target, capped, card_limit, card_target, host_limit, host_target
+from tpinfer.speech.transcription import assumed_lines
 
 #: Planned when there is neither a prompt nor --max-model-len.
 DEFAULT_CONTEXT = 8192
@@ -175,6 +177,7 @@ def _with_turns(case: Case, turns: list[Turn], library: Library) -> Case:
     if not prompter.has_tokenizer and not media_parts(turns):
         log.note(f"{prompter.name} has no tokenizer, so the prompt is estimated at a token for every three bytes.")
         return replace(case, prompt=32 + sum(len(str(part).encode()) for turn in turns for part in turn.parts) // 3)
-    case = with_conversation(case, turns, describe(prompter, turns, library, case.options.limit_mm_per_prompt))
+    lines = LineReader(assumed_lines, library.timeout)
+    case = with_conversation(case, turns, describe(prompter, turns, library, case.options.limit_mm_per_prompt, lines))
     Remarks().say(case)
     return case

@@ -1,13 +1,28 @@
 """How every command that loads a model begins."""
 
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
 from tpinfer import log
 from tpinfer.cli.arguments import Arguments, RankOptions
 from tpinfer.distributed.joining import join
 from tpinfer.distributed.world import World
+from tpinfer.engine.calling.local_ranks import LaunchedRanks, LocalRanks
+from tpinfer.engine.client import Client
 from tpinfer.engine.setup import Setup, set_up
 from tpinfer.errors import InputError
 from tpinfer.log import plural
-from tpinfer.options import EngineOptions, ModelOptions, ParallelOptions
+from tpinfer.media import open_media
+from tpinfer.options import (
+    ConcurrencyOptions,
+    EngineOptions,
+    MediaOptions,
+    ModelOptions,
+    ParallelOptions,
+    TaskAnswerOptions,
+)
 from tpinfer.place import current_place
 
 
@@ -27,6 +42,31 @@ def join_ranks(arguments: Arguments) -> World:
 def set_up_job(arguments: Arguments, max_num_seqs: int = 1) -> Setup:
     values = arguments.values
     return set_up(ModelOptions.pick(values), EngineOptions.pick(values), ParallelOptions.pick(values), max_num_seqs)
+
+
+@contextmanager
+def started_for_recordings(
+    arguments: Arguments, videos: Sequence[str], output: str | None
+) -> Iterator[tuple[LocalRanks, list[Any], dict[str, Any]]]:
+    """Yield the ranks, the videos as rank 0 has opened them, and the options of `find` or `timeline`."""
+    world = join_ranks(arguments)
+    values = arguments.values
+
+    def open_all() -> list[Any]:  # first, so that a mistake does not wait for the model or the work
+        if output and not os.access(os.path.dirname(output) or ".", os.W_OK):
+            raise InputError(f"{output} cannot be written, since its folder is missing or read-only.")
+        clips = [open_media(video, timeout=ModelOptions.pick(values).timeout) for video in videos]
+        if output and any(source.path == os.path.realpath(output) for clip in clips for source in clip.sources):
+            raise InputError(f"Writing {output} would overwrite an input.")
+        return clips
+
+    clips = world.together(lambda: open_all() if world.rank == 0 else [])
+    setup = set_up_job(arguments, ConcurrencyOptions.pick(values).max_num_seqs)
+    setup.prepare_for_engine()
+    setup.require_weights_fit()
+    options = {name: values[name] for name in (*MediaOptions.names(), *TaskAnswerOptions.names()) if name in values}
+    with Client(setup) as client:
+        yield LaunchedRanks(client) if world.size > 1 else LocalRanks(client), clips, options
 
 
 def remark_on_idle_replicas(setup: Setup) -> None:

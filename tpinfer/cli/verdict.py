@@ -94,6 +94,7 @@ class Verdict:
             *_aligned(rows),
             "",
             LEGEND,
+            *([f"Each peak has {plan.job.speech_bytes / GIB:.2f} for the speech model."] * bool(plan.job.speech_bytes)),
             *(_batch_lines(self.batch) if self.batch else []),
             *(["It fits."] if self.fits else []),
             *self.advice,

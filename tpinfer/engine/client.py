@@ -157,6 +157,7 @@ class Client:
             self.changed.wait_for(lambda: not self.is_stepping)
         if role:
             role.close()
+            self.setup.speech_crew.close()
         del role
         release_memory()
         machine.return_free_memory()

@@ -12,6 +12,7 @@ from tpinfer.engine.calling.settings import EngineSettings
 from tpinfer.engine.calling.started_ranks import StartedRanks
 from tpinfer.engine.outputs.results import Delta, Result, Score
 from tpinfer.errors import TpinferError
+from tpinfer.recording.results import Match, Timeline
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -92,6 +93,16 @@ class Engine:
         """
         self._end_stream()
         return self._ranks.score(messages, answers, options)
+
+    def find(self, query: str, videos: Any, **options: Any) -> list[Match]:
+        """Return when `query` is seen or said in a video of any length, or in a list of videos, best first."""
+        self._end_stream()
+        return self._ranks.find(query, videos, options)
+
+    def timeline(self, video: Any, prompt: str | None = None, **options: Any) -> Timeline:
+        """Describe a video of any length in windows and chapters, and sum it up or answer `prompt`."""
+        self._end_stream()
+        return self._ranks.timeline(video, prompt, options)
 
     def close(self) -> None:
         """Free the weights and the cache, so that another model can load, and end any ranks that it started."""

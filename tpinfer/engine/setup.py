@@ -26,6 +26,7 @@ from tpinfer.planner.choose import choose_model
 from tpinfer.planner.job import max_num_batched_tokens
 from tpinfer.planner.pool import pool_capacity
 from tpinfer.planner.target import Target, card_limit, card_target, host_limit, host_target
+from tpinfer.speech.crew import Crew
 
 #: An engine for several requests starts with a pool of this size if it fits, so that prefixes outlast their requests.
 STARTING_POOL_TOKENS = 32_768
@@ -45,6 +46,7 @@ class Setup:
     #: The ranks of this one's pipeline stage, and those among them that divide its KV head's tokens.
     stage_group: Group
     dcp_group: Group
+    speech_crew: Crew
     started: float = field(default_factory=time.perf_counter)
 
     @property
@@ -148,9 +150,10 @@ def set_up(
     world.on_first(family.blueprint.untie_if_different)
     stage_group = group_of(world, layout.tp, model_options)
     dcp_group = group_of(world, layout.dcp, model_options)
+    crew = Crew(world, model_options.speech_model)
     log.lap("Reading the config")
     return Setup(
-        world, family, target, model_options, options, max_num_seqs, has_bfloat16, stage_group, dcp_group, started
+        world, family, target, model_options, options, max_num_seqs, has_bfloat16, stage_group, dcp_group, crew, started
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.prompter import Prompter
 from tpinfer.families.template import TEMPLATE_ERRORS
+from tpinfer.families.weaving import woven
 from tpinfer.options import TemplateOptions
 
 #: Long text is counted in slices of this many characters, so that the count can stop early.
@@ -47,9 +49,11 @@ def compose(
         template = prompter.template(options.chat_template)
         kinds = [visual.kind for visual in visuals]
         text = template.render(turns, kinds, prompter.description_request(visuals) if visuals else "", options)
-        check_text(text)
+        check_text("".join([text, *(insert for visual in visuals for insert in visual.inserts)]))
         order = _order_in(text, prompter, visuals)
-        ids = template.tokens.tokenize(prompter.expand(text, visuals) if visuals else text, prompter.placeholder_ids)
+        escape = partial(template.tokens.escape, pattern=template.tokens.in_text)
+        shown = [woven(prompter, visual, escape) for visual in visuals]
+        ids = template.tokens.tokenize(prompter.expand(text, shown) if visuals else text, prompter.placeholder_ids)
     except InputError:
         raise
     except TEMPLATE_ERRORS as error:

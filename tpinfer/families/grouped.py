@@ -22,6 +22,7 @@ from tpinfer.options import PartOptions
 
 class GroupedPrompter(Prompter):
     takes_video = True
+    writes_times = True
 
     @property
     def group_size(self) -> int:
@@ -68,6 +69,8 @@ class Grouped(Family):
 
 class SharedBudgetPrompter(GroupedPrompter):
     """The frames share a budget of pixels, so their size is fixed for the whole video and not for each group."""
+
+    piece_closing = r"<[^<>\s]+>\d*"  # GLM writes a group's time after it
 
     def describe_video(self, clip: Clip, stretch: Stretch, samples: list[Sample], options: PartOptions) -> Visual:
         visual = super().describe_video(clip, stretch, samples, options)

@@ -26,6 +26,10 @@ class MediaPart:
     #: What the message calls it, "image" or "video". The content decides how it is read.
     kind: str = "image"
 
+    @property
+    def subtitle_file(self) -> str | None:
+        return None if self.options.subtitles == "auto" else self.options.subtitles
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -90,7 +94,9 @@ def to_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
     def as_part(part: str | MediaPart | None) -> dict[str, Any]:
         if not isinstance(part, MediaPart):
             return {"type": "text", "text": part}
-        options = {key: value for key, value in vars(part.options).items() if value is not None}
+        options = {key: value for key, value in vars(part.options).items() if value is not None and value is not False}
+        if part.subtitle_file:
+            options["subtitles"] = _absolute(part.subtitle_file)
         return {"type": part.kind, part.kind: _absolute(part.location), **options}
 
     def content(turn: Turn) -> Any:
@@ -201,6 +207,9 @@ def relative_to(folder: Path, turns: Sequence[Turn]) -> list[Turn]:
     """Paths in a file are relative to that file."""
 
     def moved(part: Any) -> Any:
-        return replace(part, location=located(folder, part.location)) if isinstance(part, MediaPart) else part
+        if not isinstance(part, MediaPart):
+            return part
+        options = part.options.updated({"subtitles": located(folder, part.subtitle_file)})
+        return replace(part, location=located(folder, part.location), options=options)
 
     return [replace(turn, parts=tuple(map(moved, turn.parts))) for turn in turns]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpinfer.media import Media, Sample
+from tpinfer.media.base import Line
 from tpinfer.options import PartOptions
 
 
@@ -25,6 +26,8 @@ class Visual:
     settings: dict[str, Any] = field(default_factory=dict)  # for the processor
     grid: tuple[int, ...] = ()  # time, height and width in patches, where positions follow them
     seconds_per_piece: float = 0.0
+    lines: tuple[Line, ...] | None = None  # a video's subtitles or speech, if they were asked for
+    inserts: tuple[str, ...] = ()  # text to go before each piece and after the last, if there is any
 
     @property
     def kind(self) -> str:
@@ -47,6 +50,7 @@ class Visual:
 
     def summary(self) -> dict[str, Any]:
         times = {"frame_times": [sample.time for sample in self.samples]} if self.samples else {}
+        lines = {} if self.lines is None else {"transcript": [line._asdict() for line in self.lines]}
         return {
             "path": self.media.name,
             "width": self.media.width,
@@ -55,6 +59,7 @@ class Visual:
             "shown_height": self.shown_size[1],
             "tokens": self.num_tokens,
             **times,
+            **lines,
         }
 
 

@@ -48,6 +48,10 @@ class Prompter:
     default_fps, default_max_frames = 1.0, 32
     #: A larger budget shows a video more sharply. Otherwise frames have one size, and it buys more of them.
     resizes_frames = False
+    #: The processor writes each piece's time into the prompt.
+    writes_times = False
+    #: A pattern for what belongs to a piece after its placeholders, such as a closing token.
+    piece_closing = r"(?:<[^<>\s]+>)?"
     #: The longest answer that the publisher advises when the model thinks.
     thinking_tokens = 32_768
     template_type = ChatTemplate
@@ -204,6 +208,11 @@ class Prompter:
         lacks_opening = opening == [self.tokenizer.bos_token_id] and ids[:1].tolist() != opening
         return np.insert(ids, 0, opening) if lacks_opening else ids
 
+    @property
+    def group_size(self) -> int:
+        """The frames in one piece of a video."""
+        return 1
+
     def frame_limit(self, options: PartOptions) -> int:
         if options.video_tokens:  # the budget is the limit
             return options.max_frames or limits.SAMPLED_FRAMES
@@ -298,11 +307,16 @@ class Prompter:
         grids = {
             f"{kind}_grid_thw": torch.tensor(own)
             for kind in ("image", "video")
-            if (own := [visual.grid for visual in placed if visual.kind == kind])
+            if (own := [grid for visual in placed if visual.kind == kind for grid in self.grids(visual)])
         }
-        seconds = torch.tensor([visual.seconds_per_piece for visual in placed if visual.samples])
+        videos = [visual for visual in placed if visual.samples]
+        seconds = torch.tensor([video.seconds_per_piece for video in videos for _ in self.grids(video)])
         rope_index = self.blueprint.skeleton.base_model.get_rope_index
         return rope_index(ids, mm_token_type_ids=kinds, **grids, second_per_grid_ts=seconds)[0]
+
+    def grids(self, visual: Visual) -> list[tuple[int, ...]]:
+        """One for each of the clips that the model takes it for."""
+        return [visual.grid]
 
     @cached_property
     def positions_follow_grids(self) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -30,7 +31,12 @@ class Qwen3VLPrompter(Prompter):
     takes_video = True
     default_fps = 2.0
     resizes_frames = True
+    writes_times = True
     thinking_tokens = 40_960
+
+    @property
+    def group_size(self) -> int:
+        return self.sizing.pair
 
     def frame_limit(self, options: PartOptions) -> int:
         return options.max_frames or self.processor.video_processor.max_frames
@@ -87,6 +93,25 @@ class Qwen3VLPrompter(Prompter):
 
 
 class Qwen25VLPrompter(Qwen3VLPrompter):
+    """It knows only a uniform rate, so text among the frames cuts a video into several clips."""
+
+    writes_times = False
+
+    def expand(self, text: str, visuals: Sequence[Visual]) -> str:
+        if not any(visual.inserts for visual in visuals):
+            return super().expand(text, visuals)
+        token = self.processor.video_token
+        run = re.compile(f"(?:{re.escape(token)})++")
+        framed = [
+            replace(visual, text=run.sub(r"<|vision_start|>\g<0><|vision_end|>", visual.text)) for visual in visuals
+        ]
+        return super().expand(text.replace(self.placeholder("video"), token), framed)
+
+    def grids(self, visual: Visual) -> list[tuple[int, ...]]:
+        num_pieces, *area = visual.grid
+        cuts = [place for place, insert in enumerate(visual.inserts) if insert and 0 < place < num_pieces]
+        return [(stop - start, *area) for start, stop in itertools.pairwise([0, *cuts, num_pieces])]
+
     def frame_size(self, clip: Clip, options: PartOptions, count: int) -> Size:
         return self.sizing.qwen2_frame(clip, options, count, self.usual_size("video", options))
 

@@ -8,11 +8,15 @@ from tpinfer import log
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
 from tpinfer.families.visuals import describe_one
-from tpinfer.options import flag
+from tpinfer.media import Clip
+from tpinfer.media.subtitles import files_beside
+from tpinfer.media.video import Video
+from tpinfer.options import MediaOptions, flag
 
 #: Past this many pictures, they get one line between them.
 LISTED_PICTURES = 8
 SIZE_OPTIONS = ("video_tokens", "total_pixels", "max_pixels", "min_pixels", "mm_processor_kwargs")
+VIDEO_OPTIONS = ("frame_selection", "subtitles", "transcribe")
 SIZE_KEYS = ("resized_width", "resized_height")
 
 
@@ -22,10 +26,27 @@ def say_what_is_shown(prompter: Prompter, visuals: Sequence[Visual]) -> None:
     for visual in visuals:
         if visual.samples or not is_many:
             log.note_once(f"{visual.media.name}: {shown_text(visual)}{_why_fewer_frames(prompter, visual)}.")
+        if isinstance(visual.media, Clip):
+            say_what_is_unused(visual.media, visual.options)
+    if len(pictures) == len(visuals):
+        for name in VIDEO_OPTIONS:
+            if any(getattr(picture.options, name) for picture in pictures):
+                log.note_once(f"{flag(name)} has no effect on a picture.")
     if is_many:
         largest = max(pictures, key=lambda picture: picture.num_tokens)
         tokens = sum(picture.num_tokens for picture in pictures)
         log.note_once(f"{len(pictures):,} pictures, {tokens:,} tokens. The largest is {shown_text(largest)}.")
+
+
+def say_what_is_unused(clip: Clip, options: MediaOptions) -> None:
+    if not isinstance(clip, Video) or clip.lines:
+        return
+    may_look_beside = clip.path and not clip.sources[0].is_fenced
+    has_subtitles = clip.has_text_track or (may_look_beside and files_beside(str(clip.path), with_languages=False))
+    if has_subtitles and not options.subtitles:
+        log.note_once(f"{clip.name}: it has subtitles, which the model is not given. --subtitles auto adds them.")
+    if clip.has_sound and not options.transcribe:
+        log.note_once(f"{clip.name}: it has sound, which the model does not hear. --transcribe adds what is said.")
 
 
 def shown_text(visual: Visual) -> str:
@@ -33,7 +54,9 @@ def shown_text(visual: Visual) -> str:
     facts = [f"{media.width}x{media.height} shown at {visual.shown_size[0]}x{visual.shown_size[1]}"]
     if visual.samples:
         stretch = media.stretch(visual.options.video_start, visual.options.video_end)
-        facts.append(f"{log.plural(len(visual.samples), 'frame')} over {stretch.end - stretch.start:.1f} s")
+        facts.append(f"{log.plural(len(visual.samples), 'frame')} over {log.clock(stretch.end - stretch.start + 0.5)}")
+    if visual.lines:
+        facts.append(log.plural(len(visual.lines), "line"))
     return ", ".join([*facts, log.plural(visual.num_tokens, "token")])
 
 
@@ -43,7 +66,14 @@ def say_if_frames_are_limited(prompter: Prompter, visual: Visual) -> None:
     options = visual.options
     if _why_fewer_frames(prompter, visual) and count >= prompter.frame_limit(options):
         rate = prompter.frame_rate(options)
-        log.note_once(f"Long videos get {count} frames, the limit that --max-frames sets, and not {rate:g} a second.")
+        limit = f"Long videos get {count} frames, the limit that --max-frames sets, and not {rate:g} a second."
+        log.note_once(limit + _advice_on_selection(options))
+    if isinstance(visual.media, Video) and not visual.lines and visual.media.has_sound and not options.transcribe:
+        log.note_once("Some videos have sound, which the model does not hear. --transcribe adds what is said.")
+
+
+def _advice_on_selection(options: MediaOptions) -> str:
+    return "" if options.frame_selection else " --frame-selection changes spends them where the picture changes."
 
 
 def _why_fewer_frames(prompter: Prompter, visual: Visual) -> str:
@@ -55,6 +85,8 @@ def _why_fewer_frames(prompter: Prompter, visual: Visual) -> str:
     stretch = media.stretch(options.video_start, options.video_end)
     rate = prompter.frame_rate(options)
     asked = options.nframes or options.max_frames or 0
+    if options.frame_selection == "changes":
+        return "; frames are taken where the picture changes"
     if asked > count >= stretch.frames:
         return f"; {asked} frames were asked for, and {count} is all it has"
     if options.nframes or (media.is_already_sampled and not options.fps):
@@ -66,7 +98,8 @@ def _why_fewer_frames(prompter: Prompter, visual: Visual) -> str:
         cause = "the limit, which --max-frames sets"
     else:
         cause = "what --video-tokens allows" if options.video_tokens and count < stretch.frames else "all it has"
-    return f"; {rate:g} a second would be {wanted}, and {count} is {cause}"
+    advice = _advice_on_selection(options) if count < stretch.frames else ""
+    return f"; {rate:g} a second would be {wanted}, and {count} is {cause}.{advice}".removesuffix(".")
 
 
 def idle_options(prompter: Prompter, visuals: Sequence[Visual], passed_over: set[str]) -> list[str]:

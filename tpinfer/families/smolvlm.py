@@ -17,6 +17,7 @@ from tpinfer.options import PartOptions
 class SmolVLMPrompter(Prompter):
     takes_video = True
     tiled = True
+    writes_times = True
 
     def picture_settings(self, picture: Picture, options: PartOptions, pictures: int) -> dict[str, Any]:
         if options.max_pixels is None and not options.processor_size:

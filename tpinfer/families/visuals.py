@@ -6,13 +6,17 @@ from typing import Any
 from tpinfer import cancellation
 from tpinfer.errors import InputError, first_line
 from tpinfer.families.limits import refuse_too_many_media_tokens
+from tpinfer.families.lines import LineReader
 from tpinfer.families.messages import MediaPart, Turn, media_parts
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
 from tpinfer.families.text_only import TEXT_ONLY
+from tpinfer.families.weaving import with_inserts
 from tpinfer.log import plural
 from tpinfer.media import Clip, Media, Picture, open_media
 from tpinfer.media.base import Stretch
+from tpinfer.media.frames import FrameList
+from tpinfer.media.selection import changing_frames
 from tpinfer.options import PartOptions
 
 Opener = Callable[[MediaPart], Media]
@@ -61,7 +65,11 @@ def _check_counts(kinds: Sequence[str], limits: Mapping[str, int]) -> None:
 
 
 def describe(
-    prompter: Prompter, turns: Sequence[Turn], opener: Opener, limits: Mapping[str, int] | None = None
+    prompter: Prompter,
+    turns: Sequence[Turn],
+    opener: Opener,
+    limits: Mapping[str, int] | None = None,
+    lines: LineReader | None = None,
 ) -> list[Visual]:
     parts = media_parts(turns)
     check_media(prompter, parts, limits)
@@ -73,10 +81,20 @@ def describe(
     num_tokens = 0
     for media, options in opened:
         cancellation.check()
+        if options.frame_times:
+            media = _with_times(media, options.frame_times)
+        if isinstance(media, Clip) and prompter.takes_video:
+            media = (lines or LineReader()).with_lines(media, options)
         visuals.append(describe_one(prompter, media, options, pictures))
         num_tokens += visuals[-1].num_tokens
         refuse_too_many_media_tokens(media.name, num_tokens)
     return visuals
+
+
+def _with_times(media: Media, times: Sequence[float]) -> FrameList:
+    if not isinstance(media, FrameList):
+        raise InputError(f"{media.name}: frame_times is only for a list or a folder of frames.", option="frame_times")
+    return media.with_times(times)
 
 
 def describe_one(prompter: Prompter, media: Any, options: PartOptions, pictures: int) -> Visual:
@@ -87,7 +105,11 @@ def describe_one(prompter: Prompter, media: Any, options: PartOptions, pictures:
             raise InputError(f"{media.name}: it is a video, and tpinfer gives {prompter.name} pictures only.")
         stretch = media.stretch(options.video_start, options.video_end)
         count = min(stretch.frames, _frame_count(prompter, media, stretch, options))
-        return prompter.describe_video(media, stretch, media.sample(stretch, count), options)
+        chosen = None
+        if options.frame_selection == "changes":
+            chosen = changing_frames(media, stretch, count, prompter.frame_rate(options), prompter.group_size)
+        video = prompter.describe_video(media, stretch, chosen or media.sample(stretch, count), options)
+        return with_inserts(prompter, video, media.lines, is_uneven=bool(chosen) or media.is_uneven)
     except InputError:
         raise
     except (ValueError, RuntimeError, ZeroDivisionError) as error:

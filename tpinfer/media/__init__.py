@@ -24,6 +24,8 @@ class Frames(NamedTuple):
 
 def open_media(location: Any, frame_rate: float | None = None, timeout: float | None = None) -> Media:
     """Open what `fetch_media` takes, or what it gave. The content decides the kind."""
+    if isinstance(location, Media):
+        return location
     fetched = location if isinstance(location, Source | Frames) else fetch_media(location, timeout)
     if isinstance(fetched, Frames):
         return FrameList(fetched.name, fetched.sources, frame_rate, fetched.is_already_sampled)

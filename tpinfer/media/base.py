@@ -1,13 +1,17 @@
 """What pictures and videos have in common, and how frames are chosen."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 
+from tpinfer import log
 from tpinfer.errors import InputError
+from tpinfer.locations import local_path
 from tpinfer.media import limits
 from tpinfer.media.source import Source
 
@@ -15,6 +19,8 @@ from tpinfer.media.source import Source
 EPSILON = 1e-6
 #: In seconds. A frame from before a stretch is part of it if it goes on showing for longer than this.
 GLIMPSE = 0.1
+THUMBNAIL_SIZE = (96, 54)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,21 @@ class Stretch:
     frames: int
 
 
+class Line(NamedTuple):
+    """A subtitle, or something that is said."""
+
+    start: float
+    end: float
+    text: str
+
+    def is_within(self, start: float, end: float) -> bool:
+        return self.start < end and (self.end > start or self.start >= start)
+
+
+#: Frames with their thumbnails, which are uint8 [brightness and two colours, height, width].
+Thumbnails = Iterator[tuple[Sample, np.ndarray]]
+
+
 class Media:
     name: str
     #: As a player would show it.
@@ -51,12 +72,29 @@ class Clip(Media):
     samples: list[Sample]
     #: Someone has chosen these frames, so all of them are shown unless an option says otherwise.
     is_already_sampled = False
+    #: Its frames are not at even times, so a model has to be told each one's.
+    is_uneven = False
+    #: What goes among the frames, if subtitles or speech were asked for.
+    lines: tuple[Line, ...] | None = None
+
+    @property
+    def path(self) -> str | None:
+        """Where its file is, as the user named it. None for what is not one local file."""
+        is_one_file = len(self.sources) == 1 and self.sources[0].path
+        return local_path(self.name) if is_one_file else None
+
+    def with_changes(self, **attributes: Any) -> Self:
+        """Return a copy that shares whatever has been listed. `copy.copy` would drop that."""
+        changed = object.__new__(type(self))
+        changed.__dict__ = {**self.__dict__, **attributes}
+        return changed
 
     def stretch(self, start: float | None, end: float | None) -> Stretch:
         start = start or 0.0
         end = min(end or self.duration, self.duration)
         if start >= self.duration:
-            raise InputError(f"{self.name}: it is {self.duration:.2f} s long, so it cannot start at {start:g} s.")
+            length = log.clock(self.duration, decimals=2)
+            raise InputError(f"{self.name}: it is {length} long, so it cannot start at {log.clock(start, decimals=2)}.")
         return Stretch(start, end, self.count(start, end))
 
     def count(self, start: float, end: float) -> int:
@@ -74,6 +112,13 @@ class Clip(Media):
     def read(self, samples: Sequence[Sample]) -> Generator[Image]:
         """The frames, in order, one at a time."""
         raise NotImplementedError
+
+    def skim(self, stretch: Stretch, rate: float, use: Callable[[Thumbnails], T]) -> T:
+        """Give `use` about `rate` thumbnails a second, and return its result. It may be called a second time."""
+        count = stretch.frames if self.is_already_sampled else math.ceil((stretch.end - stretch.start) * rate)
+        samples = spread(self.candidates(stretch, count), count)
+        thumbnails = (image.resize(THUMBNAIL_SIZE, Resampling.BOX).convert("YCbCr") for image in self.read(samples))
+        return use(zip(samples, (np.asarray(thumbnail).transpose(2, 0, 1) for thumbnail in thumbnails)))
 
 
 def between(samples: list[Sample], start: float, end: float) -> list[Sample]:

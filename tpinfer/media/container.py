@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 
+from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.media import limits
 from tpinfer.media.picture import SEAM_SEARCH_BYTES, SEAMS
@@ -91,6 +92,13 @@ def _main_stream(name: str, container: Any) -> Any:
     return stream
 
 
+def text_tracks(container: Any) -> list[Any]:
+    """Return the subtitle streams that hold text and not pictures."""
+    return [
+        track for track in container.streams.subtitles if track.codec_context and track.codec_context.codec.text_sub
+    ]
+
+
 def check_complete(name: str, container: Any, stream: Any, last_end: float) -> None:
     """Refuse a file that stops before its own header says that it does. `last_end` is in seconds, over all streams."""
     kind = container.format.name
@@ -106,6 +114,5 @@ def check_complete(name: str, container: Any, stream: Any, last_end: float) -> N
         )
         cut = kind.startswith(("matroska", "avi", "flv")) and last_end < promised - min(1.0, max(0.2, promised / 20))
     if cut:
-        raise InputError(
-            f"{name}: the video is truncated or damaged; it stops at {last_end:.1f} s of {promised:.1f} s."
-        )
+        stop, length = (log.clock(seconds, decimals=1) for seconds in (last_end, promised))
+        raise InputError(f"{name}: the video is truncated or damaged; it stops at {stop} of {length}.")

@@ -61,6 +61,14 @@ class FrameList(Clip):
         self.width = first.width
         self.height = first.height
 
+    def with_times(self, times: Sequence[float]) -> "FrameList":
+        """The last frame lasts as long as the one before it."""
+        if len(times) != len(self.samples):
+            raise InputError(f"{self.name}: frame_times has {log.plural(len(times), 'time')}.", option="frame_times")
+        last_length = times[-1] - times[-2] if len(times) > 1 else 1 / LIST_RATE
+        samples = [Sample(time, index) for index, time in enumerate(times)]
+        return self.with_changes(samples=samples, duration=times[-1] + last_length, is_uneven=True)
+
     def _picture(self, index: int, check: bool) -> Picture:
         picture = open_picture(self.sources[index], check)
         if picture is None:

@@ -5,12 +5,16 @@ from tpinfer.errors import InputError
 PICTURE_PIXELS = 250_000_000  # a 200-megapixel phone photo passes
 FRAME_PIXELS = 8192 * 8192
 SAMPLED_FRAMES = 20_000
+#: Frames that are looked at for changes: 100 hours, at one a second.
+SKIMMED_FRAMES = 360_000
+SUBTITLE_BYTES = 16 * 2**20
 FOLDER_FRAMES = 200_000
 DOWNLOAD_BYTES = 16 * 2**30
 #: For a server to answer, and then for each further megabyte.
 DOWNLOAD_SECONDS = 60.0
 #: For one request to a server: all its downloads, and all its frames that come in lists, each of which is opened.
 REQUEST_DOWNLOAD_BYTES, REQUEST_FRAMES = 4 * 2**30, 2048
+REQUEST_SPEECH_SECONDS = 6 * 3600
 
 
 def check_pixels(name: str, width: int, height: int, limit: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import av
 
-from tpinfer import cancellation
+from tpinfer import cancellation, log
 from tpinfer.errors import InputError
 from tpinfer.media import clocks
 
@@ -51,7 +51,7 @@ class Timeline:
         return self.origin + int(seconds / self.tick)
 
     def damaged(self, mark: int) -> InputError:
-        return InputError(f"{self.name}: the video is damaged or truncated near {max(0, self.seconds(mark)):.1f} s.")
+        return InputError(f"{self.name}: the video is damaged or truncated near {log.clock(self.seconds(mark), 1)}.")
 
     def packets(self, container: Any, stream: Any, target: int | None) -> Iterator[tuple[int | None, Any]]:
         """From the start, or from a keyframe at or before `target`.
@@ -82,8 +82,8 @@ class Timeline:
                 raise self.damaged(last)
             if count and packet.is_keyframe and mark < last and container.format.name not in PATCHY:
                 raise InputError(
-                    f"{self.name}: its clock goes back after {self.seconds(last):.1f} s, as when recordings are "
-                    "joined end to end. `ffmpeg -i FILE -c copy out.mp4` mends that."
+                    f"{self.name}: its clock goes back after {log.clock(self.seconds(last), 1)}, as when recordings "
+                    "are joined end to end. `ffmpeg -i FILE -c copy out.mp4` mends that."
                 )
             count = count + 1
             last = mark

@@ -1,21 +1,23 @@
 """Video files, sampled by their frames' own times. The header's frame count, rate and start play no part."""
 
 import itertools
+import math
 from bisect import bisect_right
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import av
 import torch
+from av.video.reformatter import VideoReformatter
 from PIL.Image import Image
 
 from tpinfer.errors import InputError
 from tpinfer.media import limits
-from tpinfer.media.base import EPSILON, Clip, Sample, Stretch, between, even_times
+from tpinfer.media.base import EPSILON, THUMBNAIL_SIZE, Clip, Sample, Stretch, T, Thumbnails, between, even_times
 from tpinfer.media.clocks import REORDER
-from tpinfer.media.container import check_complete, demuxing
+from tpinfer.media.container import check_complete, demuxing, text_tracks
 from tpinfer.media.decoder import Cursor, Decoded, decode
 from tpinfer.media.display import Display, ToneMapper
 from tpinfer.media.source import Source
@@ -25,6 +27,12 @@ from tpinfer.media.timeline import Timeline
 SHORT = 2000
 #: Frames that cannot be decoded are put up with for this long in a row, and for this share of the video in all.
 LOST_SECONDS, LOST_SHARE = 1.0, 0.1
+#: In seconds. Frames are skipped only while those that are decoded lie this close together.
+LONGEST_SKIP = 0.5
+
+
+class _FramesAreSparse(Exception):
+    """A frame that was skipped may be one that stays on the screen."""
 
 
 class Video(Clip):
@@ -40,6 +48,12 @@ class Video(Clip):
             is_interlaced = self.timeline.is_interlaced or first.frame.interlaced_frame
             self.timeline = replace(self.timeline, origin=first.mark, is_interlaced=is_interlaced)
             self.field_ticks = self.timeline.field_ticks(stream)
+            self.has_sound = bool(container.streams.audio)
+            self.has_text_track = bool(text_tracks(container))
+            #: When the first frame is shown, on the clock that the sound and the subtitles share.
+            self.start_time = float(
+                ((stream.start_time or 0) if self.timeline.in_order else first.mark) * stream.time_base
+            )
             self.display = Display(first, stream.sample_aspect_ratio)
         self.width, self.height = self.display.size
         limits.check_pixels(self.name, self.width, self.height, limits.FRAME_PIXELS)
@@ -78,6 +92,47 @@ class Video(Clip):
             for sample in samples:
                 cursor.move_to(sample)
                 yield self.display.show(self._nearest(sample, cursor.before, cursor.after), tone_mapper)
+
+    def skim(self, stretch: Stretch, rate: float, use: Callable[[Thumbnails], T]) -> T:
+        """Decode straight through, on all cores. Frames that no other frame depends on are skipped, if that is safe."""
+        if not self.timeline.in_order and self.rate >= 5 * max(rate, 1 / LONGEST_SKIP):
+            try:
+                return use(self._thumbnails(stretch, rate, skips=True))
+            except _FramesAreSparse:
+                pass
+        return use(self._thumbnails(stretch, rate, skips=False))
+
+    def _thumbnails(self, stretch: Stretch, rate: float, skips: bool) -> Thumbnails:
+        """Yield the frame that is showing at each tick of `rate`, but no frame twice."""
+        width, height = THUMBNAIL_SIZE
+        shrink = partial(
+            VideoReformatter().reformat, width=width, height=height, format="yuv444p", interpolation="AREA"
+        )
+        tick = stretch.start
+        showing = None
+        for sample, frame in itertools.chain(self._frames_in(stretch, skips), [(Sample(stretch.end, 0), None)]):
+            if showing and skips and sample.time - showing[0].time > LONGEST_SKIP:
+                raise _FramesAreSparse
+            if showing and (sample.time > tick + EPSILON or (frame is None and tick == stretch.start)):
+                yield showing[0], shrink(showing[1], threads=1).to_ndarray()
+                tick += max(1, math.ceil((sample.time - tick - EPSILON) * rate)) / rate
+            showing = (sample, frame)
+
+    def _frames_in(self, stretch: Stretch, skips: bool) -> Iterator[tuple[Sample, Any]]:
+        """Damage is passed over here. It is reported if a frame that is shown to the model has it."""
+        first = self.sample(stretch, 2)[0]
+        with demuxing(self.sources[0]) as (container, stream):
+            stream.codec_context.thread_type = "SLICE" if self.timeline.in_order else "AUTO"
+            cursor = Cursor(self.timeline, partial(decode, self.timeline, container, stream, on_loss=lambda mark: None))
+            cursor.move_to(first)
+            yield first, self._nearest(first, cursor.before, cursor.after).frame
+            stream.codec_context.skip_frame = "NONREF" if skips else "DEFAULT"
+            keyframe = first.keyframe
+            for mark, frame, _ in cursor.frames:
+                keyframe = mark if frame.key_frame else keyframe
+                if self.timeline.seconds(mark) >= stretch.end - EPSILON:
+                    return
+                yield Sample(self.timeline.seconds(mark), mark, keyframe), frame
 
     def _nearest(self, sample: Sample, before: Decoded | None, after: Decoded | None) -> Decoded:
         """The sample's own frame or, if a short stretch around it is lost, the nearest good one."""

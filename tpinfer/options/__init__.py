@@ -10,6 +10,7 @@ from tpinfer.options.request import (
     RequestOptions,
     Sampling,
     StructuredOutput,
+    TaskAnswerOptions,
     TemplateOptions,
 )
 from tpinfer.options.server import ServerOptions, VllmOptions
@@ -29,6 +30,7 @@ __all__ = [
     "Sampling",
     "ServerOptions",
     "StructuredOutput",
+    "TaskAnswerOptions",
     "TemplateOptions",
     "VllmOptions",
     "flag",

@@ -12,8 +12,6 @@ from tpinfer.options.parsers import count, fraction, name, one_of, positive, tok
 
 #: By --speculate: the most drafts for one sequence in one step.
 MOST_DRAFTS = {"off": 0, "ngram": 8, "mtp": 3}
-#: The most prompt tokens that a step scores. Each takes a row of logits.
-SCORED_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,7 @@ class ModelOptions(Options):
     hf_overrides: Mapping[str, Any] | None = option(parsers.json_object, "JSON", "values in place of config.json's")
     trust_remote_code: bool = switch("allow Python code that comes with the model")
     tokenizer: str | None = option(name, "ID_OR_DIR", "take the tokenizer and its chat template from here")
+    speech_model: str | None = option(name, "ID_OR_DIR", "a Whisper model for --transcribe, or auto")
     language_model_only: bool = switch("leave the vision tower unloaded, and take text only")
     dtype: str = option(parsers.dtype, "auto|bfloat16|float16|float32", "auto follows the checkpoint", "auto")
     device: str = option(one_of("auto", "cuda", "cpu"), "auto|cuda|cpu", "auto takes GPUs if there are any", "auto")

@@ -4,11 +4,12 @@ A parser also accepts its own result, since options are copied by making them ag
 """
 
 import inspect
+import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -25,6 +26,7 @@ RESERVED_TEMPLATE_ARGUMENTS = {
 PROCESSOR_ARGUMENTS = (
     *("size", "min_pixels", "max_pixels", "total_pixels", "video_tokens"),
     *("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "video_start", "video_end"),
+    *("frame_selection", "subtitles", "transcribe"),
 )
 MOST_CHOICES = 10_000
 MOST_CHOICE_CHARACTERS = 400_000
@@ -79,6 +81,13 @@ def clock(value: Any) -> float:
     if not re.fullmatch(r"(\d+:([0-5]?\d:)?(?=[0-5]?\d(\.|$)))?(\d+\.?\d*|\.\d+)", str(value).strip()):
         raise ValueError("seconds or h:mm:ss")
     return sum(float(part) * 60**power for power, part in enumerate(reversed(str(value).split(":"))))
+
+
+def rising_times(value: Any) -> tuple[float, ...]:
+    times = tuple(map(clock, value)) if isinstance(value, Iterable) and not isinstance(value, str) else ()
+    if not times or any(later <= earlier for earlier, later in itertools.pairwise(times)):
+        raise ValueError("a list of rising times, in seconds or h:mm:ss")
+    return times
 
 
 count = number("a whole number from 1 up", lambda n: n >= 1, whole=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from tpinfer import log
 from tpinfer.errors import InputError
 from tpinfer.options import grammars, parsers
 from tpinfer.options.base import Options, flag, option, switch
@@ -132,6 +133,11 @@ class MediaOptions(Options):
     total_pixels: int | None = option(count, "N", "most pixels in a video, counting a pair of frames once")
     video_start: float | None = option(clock, "TIME", "seconds or h:mm:ss")
     video_end: float | None = option(clock, "TIME", "seconds or h:mm:ss")
+    frame_selection: str | None = option(
+        parsers.one_of("even", "changes"), "even|changes", "changes takes frames only where the picture changes"
+    )
+    subtitles: str | None = option(parsers.name, "FILE|auto", "SRT, WebVTT or ASS; auto finds the video's own")
+    transcribe: bool = switch("write what is said among the frames")
     mm_processor_kwargs: Mapping[str, Any] | None = option(
         parsers.processor_arguments, "JSON", "these as vLLM takes them, and the processor's size"
     )
@@ -139,8 +145,9 @@ class MediaOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.video_end is not None and self.video_end <= (self.video_start or 0):
+            start, end = (log.clock(time or 0, decimals=2) for time in (self.video_start, self.video_end))
             raise InputError(
-                f"--video-end ({self.video_end:g} s) must come after the start ({self.video_start or 0:g} s).",
+                f"--video-end ({end}) must come after the start ({start}).",
                 option="video_end",
             )
         if self.max_pixels and (self.min_pixels or 0) > self.max_pixels:
@@ -180,6 +187,7 @@ class PartOptions(MediaOptions):
     resized_height: int | None = option(count, "N", "an exact height")
     resized_width: int | None = option(count, "N", "an exact width")
     sample_fps: float | None = option(positive, "F", "the rate of a list or folder of frames")
+    frame_times: tuple[float, ...] | None = option(parsers.rising_times, "TIMES", "or each of its frames' own time")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,6 +215,22 @@ class RequestOptions(Sampling, StructuredOutput, TemplateOptions, MediaOptions):
     def file_names(cls) -> list[str]:
         """The options that take a file."""
         return [field.name for field in dataclasses.fields(cls) if field.metadata["metavar"] == "FILE"]
+
+
+def _as_for_any_request(name: str) -> Any:
+    return dataclasses.field(default=None, metadata=RequestOptions.__dataclass_fields__[name].metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskAnswerOptions(Options):
+    """Each answer"""
+
+    max_tokens: int | None = option(count, "N", "longest description (100), title (20) or summary (400)")
+    temperature: float | None = _as_for_any_request("temperature")
+    repetition_penalty: float | None = _as_for_any_request("repetition_penalty")
+    seed: int | None = _as_for_any_request("seed")
+    thinking_budget: int | None = option(count_from_zero, "N", "let a thinking model reason for N tokens (0)")
+    chat_template: str | None = _as_for_any_request("chat_template")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -170,6 +170,8 @@ def _longest_video(case: Case) -> list[str]:
     if len(case.videos) != 1 or case.videos[0].options.video_tokens:  # a budget holds at any length
         return []
     [video] = case.videos
+    if video.lines or video.options.frame_selection == "changes":  # its tokens follow its content and not its length
+        return []
     whole = replace(video.options, video_start=None, video_end=None)
 
     def lasting(seconds: float) -> Case:

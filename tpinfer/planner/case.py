@@ -17,6 +17,7 @@ from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.job import size_job
 from tpinfer.planner.memory import Plan, make_plan
 from tpinfer.planner.target import Target
+from tpinfer.speech import whisper
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,13 @@ class Case:
 
     def plan(self) -> Plan:
         job = size_job(self.family, self.prompt, self.request, self.options, self.target.cuda, self.max_num_seqs)
-        return make_plan(self.family, replace(job, visuals=job.visuals or self.assumed_visuals), self.target)
+        job = replace(job, visuals=job.visuals or self.assumed_visuals, speech_bytes=self._speech_bytes())
+        return make_plan(self.family, job, self.target)
+
+    def _speech_bytes(self) -> int:
+        """Room is kept if the engine was started with a speech model, since any request may then use it."""
+        name = self.family.blueprint.options.speech_model
+        return whisper.needed_bytes(name, self.target.cuda) if name else 0
 
     @property
     def visuals(self) -> list[Visual]:

@@ -28,6 +28,8 @@ class Job:
     graphs: bool = True
     kv_cache_dtype: str = "auto"
     scores_prompt: bool = False
+    #: For the speech model, on each rank.
+    speech_bytes: int = 0
 
 
 def max_num_batched_tokens(options: EngineOptions, cuda: bool) -> int:

@@ -14,7 +14,7 @@ from tpinfer.model.coupling import internals
 from tpinfer.model.layers import KINDS
 from tpinfer.model.layers.base import Workload, local_width
 from tpinfer.model.partition import ModelPart, Shard
-from tpinfer.options.engine import SCORED_TOKENS
+from tpinfer.options.step_limits import SCORED_TOKENS
 from tpinfer.planner.job import Job
 from tpinfer.planner.placement import parts
 from tpinfer.planner.target import Target
@@ -52,11 +52,13 @@ class RankPlan:
     graph_bytes: int
     reserve_bytes: int
     limit_bytes: int
+    speech_bytes: int
 
     @property
     def needed_bytes(self) -> int:
         """Without CUDA graphs, which are given up before a job is."""
-        return self.weight_bytes + self.kv_bytes + self.activation_bytes + self.vision_bytes + self.reserve_bytes
+        working_bytes = self.activation_bytes + self.vision_bytes + self.speech_bytes
+        return self.weight_bytes + self.kv_bytes + working_bytes + self.reserve_bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -170,6 +172,7 @@ def _rank_plan(family: Family, job: Job, target: Target, held: _RankModel, rank:
         graph_bytes=_graph_bytes(family.blueprint, target, held.part) if job.graphs else 0,
         reserve_bytes=reserve,
         limit_bytes=target.limits[rank],
+        speech_bytes=job.speech_bytes,
     )
 
 

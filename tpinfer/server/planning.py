@@ -6,8 +6,10 @@ from tpinfer import log
 from tpinfer.engine.inputs.builder import RequestBuilder
 from tpinfer.engine.scheduling.pool_policy import PoolPlan
 from tpinfer.engine.setup import Setup
+from tpinfer.model.weights import hub
 from tpinfer.options import RequestOptions
 from tpinfer.planner.serving import LargestRequest, admit, require_server_fit
+from tpinfer.speech.whisper import find_model
 
 
 class ServerPlan:
@@ -19,6 +21,8 @@ class ServerPlan:
         self.defaults = defaults
 
     def make_before_loading(self, setup: Setup) -> None:
+        if setup.model_options.speech_model:  # now, and not during the first request
+            hub.fetch_weights(find_model(setup.model_options.speech_model, setup.target.cuda))
         self.largest = require_server_fit(setup.empty_case(self.defaults))
         log.note(f"It fits. {self.largest.summary()}")
 

@@ -105,7 +105,10 @@ class Preparer:
         turns = parse_messages(body.conversation(), options)
         check_media(self.prompter, media_parts(turns), self.setup.options.limit_mm_per_prompt)
         turns = [self._fetched(turn, fence) for turn in turns]
-        request = self.builder.build(turns, options, self._open, Remarks(passed_over={HINT}))
+        lines = replace(self.builder.lines, fence=fence)
+        if not self.setup.model_options.speech_model:
+            lines = replace(lines, transcribe=None)
+        request = self.builder.build(turns, options, self._open, Remarks(passed_over={HINT}), lines)
         reply = ChatReply(self.names[0], options.n or 1, self._token_bytes, body.include_reasoning is not False)
         return [self._with_room(request, body)], reply
 
@@ -122,7 +125,7 @@ class Preparer:
         return requests, TextReply(self.names[0], options.n or 1, self._token_bytes, echoes, scores_prompts)
 
     def _fetched(self, turn: Turn, fence: Fence) -> Turn:
-        """Every picture and video passes the fence here. Nothing later opens a location that a client wrote."""
+        """Every picture and video passes the fence here, and subtitles pass it in `LineReader`."""
 
         def fetched(part: MediaPart) -> MediaPart:
             return replace(part, location=fetch_media(part.location, self.setup.model_options.timeout, fence))

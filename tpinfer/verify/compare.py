@@ -84,7 +84,7 @@ def run_stock(family: Family, model: PreTrainedModel, prompt: Prompt, trace: Tra
         output = encoder.language_model(model)(
             **inputs, position_ids=positions, use_cache=False, logits_to_keep=DECODED + 1
         )
-    run.outputs[HEAD] = output.logits[0]
+    run.outputs[HEAD] = output.logits[0, -DECODED - 1 :]
     return run
 
 

@@ -8,9 +8,19 @@ from typing import Any, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
+from tpinfer import log
 from tpinfer.engine.calling.call_guard import CallGuard
 from tpinfer.engine.calling.ranks import Answered
-from tpinfer.engine.calling.settings import EngineSettings, list_conversations, parse_call_options, parse_scoring
+from tpinfer.engine.calling.recordings import TaskRun
+from tpinfer.engine.calling.settings import (
+    EngineSettings,
+    list_conversations,
+    parse_call_options,
+    parse_prompt,
+    parse_scoring,
+    parse_search,
+    parse_task_options,
+)
 from tpinfer.engine.client import Client
 from tpinfer.engine.outputs.results import Delta, Score
 from tpinfer.engine.outputs.step_output import StepOutput
@@ -22,6 +32,10 @@ from tpinfer.families.messages import parse_with_media
 from tpinfer.families.visuals import Library
 from tpinfer.options import CallOptions
 from tpinfer.planner.prompting import Remarks
+from tpinfer.recording.asking import Studio, Task
+from tpinfer.recording.chapters import timeline
+from tpinfer.recording.results import Match, Timeline
+from tpinfer.recording.search import search
 
 T = TypeVar("T")
 #: Files and URLs that `generate_many` keeps open, for later conversations on the same ones.
@@ -107,6 +121,28 @@ class LocalRanks:
                         raise output.error
                     scores[output.request_id.number] = self.client.detokenizer.score(output)
         return [scores[number] for number in sorted(scores)]
+
+    def find(self, query: Any, videos: Any, options: Mapping[str, Any]) -> list[Match]:
+        return self._run_task(lambda studio: search(studio, *parse_search(query, videos)), query, options)
+
+    def timeline(self, video: Any, prompt: Any, options: Mapping[str, Any]) -> Timeline:
+        return self._run_task(lambda studio: timeline(studio, video, parse_prompt(prompt)), prompt, options)
+
+    def _run_task(self, start: Callable[[Studio], Task[T]], text: Any, options: Mapping[str, Any]) -> T:
+        with self._call(text, options):
+            run: Any = self._on_rank_zero(lambda: TaskRun(self.client, start, parse_task_options(options)))
+            while count := self._from_rank_zero(self._on_rank_zero(lambda: run.next_round()) or 0):
+                with (
+                    closing(log.Progress(run.round.label if run else "", count, "question")) as progress,
+                    closing(self.client.answer_all(count, run and run.build)) as outputs,
+                ):
+                    for output in outputs:
+                        if output.error:
+                            raise output.error
+                        if run:
+                            run.take(output)
+                        progress.advance()
+            return self._from_rank_zero(run and run.result)
 
     def close(self) -> None:
         self.client.close()

@@ -104,6 +104,10 @@ def _replies(ranks: "LocalRanks", call: CallMessage, callbacks: Callbacks) -> It
         return ranks.stream(conversation(0), options)
     if call.method == "score":
         return ranks.score(conversation(0), conversation(1), options)
+    if call.method == "find":
+        return ranks.find(*map(conversation, range(3)))
+    if call.method == "timeline":
+        return [ranks.timeline(*map(conversation, range(3)))]
     return ranks.answer_each(call.num_conversations, conversation, parse_call_options(options))
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tpinfer.engine.outputs.results import Delta, Result, Score
 from tpinfer.errors import TpinferError
+from tpinfer.recording.results import Match, Timeline
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -34,5 +35,9 @@ class Ranks(Protocol):
         """Call `on_count` with the number of conversations, and then yield each one as it ends."""
 
     def score(self, messages: Any, answers: Any, options: Mapping[str, Any]) -> list[Score]: ...
+
+    def find(self, query: Any, videos: Any, options: Mapping[str, Any]) -> list[Match]: ...
+
+    def timeline(self, video: Any, prompt: Any, options: Mapping[str, Any]) -> Timeline: ...
 
     def close(self) -> None: ...

@@ -10,10 +10,13 @@ from tpinfer.options import (
     CallOptions,
     ConcurrencyOptions,
     EngineOptions,
+    MediaOptions,
     ParallelOptions,
     PretrainedOptions,
+    RequestOptions,
     Sampling,
     StructuredOutput,
+    TaskAnswerOptions,
     refuse_unknown,
 )
 from tpinfer.place import current_place
@@ -65,6 +68,27 @@ def parse_scoring(answers: Any, options: Mapping[str, Any]) -> tuple[list[str], 
         if options.get(name):
             raise InputError(f"score draws no tokens, so it does not take {name}.", option=name)
     return texts, parse_call_options(options)
+
+
+def parse_task_options(options: Mapping[str, Any]) -> RequestOptions:
+    """Of `find` and `timeline`, which set each answer's form themselves."""
+    refuse_unknown(options, MediaOptions, TaskAnswerOptions)
+    return RequestOptions.pick(options)
+
+
+def parse_search(query: Any, videos: Any) -> tuple[str, list[Any]]:
+    if not isinstance(query, str) or not query.strip():
+        raise InputError("find needs text that says what to look for.", option="query")
+    listed = list(videos) if isinstance(videos, list | tuple) else [videos]
+    if not listed:
+        raise InputError("find needs a video to look in.", option="videos")
+    return query.strip(), listed
+
+
+def parse_prompt(prompt: Any) -> str | None:
+    if not isinstance(prompt, str | None):
+        raise InputError("The prompt must be text.", option="prompt")
+    return prompt
 
 
 def list_conversations(conversations: Any) -> list[Any]:

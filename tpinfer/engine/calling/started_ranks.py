@@ -20,6 +20,7 @@ from tpinfer.engine.calling.wire import CallMessage, Wire, answer_callbacks
 from tpinfer.engine.outputs.results import Delta, Score
 from tpinfer.errors import TpinferError, reading
 from tpinfer.options import CallOptions
+from tpinfer.recording.results import Match, Timeline
 
 #: After a wire has broken, the cause shows within this time.
 CAUSE_SECONDS = 10
@@ -58,6 +59,13 @@ class StartedRanks:
     def score(self, messages: Any, answers: Any, options: Mapping[str, Any]) -> list[Score]:
         texts, call_options = parse_scoring(answers, options)
         return list(self._call("score", [messages, texts], call_options))
+
+    def find(self, query: Any, videos: Any, options: Mapping[str, Any]) -> list[Match]:
+        return list(self._call("find", [query, videos, dict(options)], CallOptions()))
+
+    def timeline(self, video: Any, prompt: Any, options: Mapping[str, Any]) -> Timeline:
+        [timeline] = self._call("timeline", [video, prompt, dict(options)], CallOptions())
+        return timeline
 
     def close(self) -> None:
         self.processes.stop()

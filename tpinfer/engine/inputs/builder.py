@@ -16,6 +16,7 @@ from tpinfer.engine.setup import Setup
 from tpinfer.errors import ContextTooLong
 from tpinfer.families.choices import ROOT, Choices
 from tpinfer.families.compose import refuse_long_text
+from tpinfer.families.lines import LineReader
 from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt
 from tpinfer.families.visuals import Opener, describe
@@ -26,6 +27,7 @@ from tpinfer.planner.case import Case
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.memory import Plan
 from tpinfer.planner.prompting import Remarks, with_conversation, with_raw_prompt
+from tpinfer.speech.transcription import transcribe
 
 #: Requests that are prepared for a replica, beyond those that it can run.
 PREPARED_AHEAD = 8
@@ -46,14 +48,20 @@ class RequestBuilder:
         self.pool_plan = pool_plan or PoolPlan()
         self.judge = judge
         self.grammars = GrammarCompiler(self.prompter)
+        self.lines = LineReader(partial(transcribe, setup.speech_crew), setup.model_options.timeout)
         # A tokenizer's first call turns off any saved padding or truncation. Later calls change nothing.
         self.prompter.tokenizer.encode("")
 
     def build(
-        self, turns: Sequence[Turn], options: RequestOptions, opener: Opener, remarks: Remarks | None = None
+        self,
+        turns: Sequence[Turn],
+        options: RequestOptions,
+        opener: Opener,
+        remarks: Remarks | None = None,
+        lines: LineReader | None = None,
     ) -> Request:
         """Build a conversation's request. A batch's requests share their `remarks`, so that no line is repeated."""
-        visuals = describe(self.prompter, turns, opener, self.setup.options.limit_mm_per_prompt)
+        visuals = describe(self.prompter, turns, opener, self.setup.options.limit_mm_per_prompt, lines or self.lines)
         case = with_conversation(self.setup.empty_case(options), turns, visuals)
         return self._request(case, remarks or Remarks())
 
@@ -66,7 +74,7 @@ class RequestBuilder:
     ) -> list[Request]:
         """Build a request for each answer, which reads the conversation and then scores the answer's tokens."""
         options = replace(options, max_tokens=1, prompt_logprobs=0)
-        visuals = describe(self.prompter, turns, opener, self.setup.options.limit_mm_per_prompt)
+        visuals = describe(self.prompter, turns, opener, self.setup.options.limit_mm_per_prompt, self.lines)
         case = with_conversation(self.setup.empty_case(options), turns, visuals)
         prompt = case.prompt
         assert isinstance(prompt, Prompt)

@@ -29,7 +29,7 @@ from tpinfer.model.forward_context import ForwardContext, PrefillLayout, Span
 from tpinfer.model.load import weight_bytes
 from tpinfer.model.patching.prepare import prepare_model
 from tpinfer.model.patching.stage import StageForward
-from tpinfer.options.engine import SCORED_TOKENS
+from tpinfer.options.step_limits import SCORED_TOKENS
 
 
 class Runner:

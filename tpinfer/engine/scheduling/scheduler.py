@@ -12,7 +12,7 @@ import numpy as np
 from tpinfer.engine.scheduling.batches import Batch, Chunk, DecodeBatch, DecodeToken, PrefillBatch
 from tpinfer.engine.scheduling.cache_manager import CacheManager, Prefix
 from tpinfer.engine.scheduling.sequence import RequestId, Sequence
-from tpinfer.options.engine import SCORED_TOKENS
+from tpinfer.options.step_limits import SCORED_TOKENS
 
 #: A prompt waits for another that is computing this much of its text, or any of its media.
 WORTH_WAITING_TOKENS = 32

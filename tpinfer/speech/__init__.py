@@ -1,0 +1,1 @@
+"""From a video's sound to timed lines of text, with Whisper."""
