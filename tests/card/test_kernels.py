@@ -17,9 +17,9 @@ def chosen(dtype):
 
 
 def compare(dtype, forms):
-    from tpinfer.kernels import gpu
+    from tpinfer.kernels.on_gpu import products
 
-    gpu.PROGRAMS = 4  # the interpreter runs programs one at a time
+    products.PROGRAMS = 4  # the interpreter runs programs one at a time
     kernels = chosen(dtype)
     for form in forms:
         cases.check_experts(kernels, dtype, form, "cuda", token_counts=(1, 9, 40))  # by pair, sorted, in large tiles

@@ -159,7 +159,6 @@ def test_help_imports_no_torch_and_other_ranks_are_silent():
 
 
 def test_every_flag_is_in_the_manual():
-    manual = "".join(
-        (ROOT / "docs" / f"{page}.md").read_text() for page in ("command-line", "batch", "server", "from-vllm")
-    )
+    pages = ("command-line", "batch", "server", "from-vllm", "recordings")
+    manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     assert [name for command in COMMANDS.values() for name in command.fields() if f"`{flag(name)}" not in manual] == []

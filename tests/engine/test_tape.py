@@ -24,7 +24,7 @@ def test_on_cpu_the_model_runs_once_for_prefill_and_once_for_all_decoding(name, 
 
 @pytest.mark.parametrize("step", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: -x if x.any() else x])
 def test_a_step_that_reads_its_values_is_not_taped(step):
-    tape = Tape()
+    tape = Tape(2**24)
     tape.warm_up(step, torch.ones(3))
     with pytest.raises(RuntimeError, match="reads its own values"):
         tape.record(step, torch.ones(3))

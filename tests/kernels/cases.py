@@ -91,6 +91,7 @@ def check_decode_attention(kernels, dtype, device="cpu"):
     for heads, kv_heads, dim, lengths, how in [
         (3, 1, 20, [200], Attending(0.3)),
         (4, 2, 64, [1, 112, 65], Attending(0.1)),
+        (2, 1, 16, [3, 208, 2], Attending(0.1)),
         (3, 3, 40, [134, 11], Attending(0.4, window=33, softcap=2.0)),
     ]:
         paging, batch = scattered_pages(lengths, 4 * 13, PAGE_SIZE, device), len(lengths)
@@ -211,6 +212,9 @@ def check_delta_rule(kernels, dtype, device="cpu"):
         own = states.to(device, copy=True)
         expected, states[6] = stock(tokens, 0, 70, states[6])
         close(kernels.delta_rule(DeltaTokens(*(x.to(device) for x in tokens)), own[6]).cpu(), expected, dtype)
+        precision = torch.float16 if device == "cuda" and dtype != torch.float32 else torch.float32  # of tensor cores
+        close(own[6].cpu().to(precision), states[6], precision)
+        own[6] = states[6].to(device)
         rows, depths = [4, 0, 5, 1, 2], [0, 0, 1, 2, 0]  # the second sequence has two drafts
         step = DeltaTokens(*(x[:5].to(device) for x in tokens))
         fast = kernels.delta_step(step, own, *torch.tensor([rows, depths]).to(device)).cpu()

@@ -91,7 +91,7 @@ def test_joined_segments_are_one_video_unless_their_clock_goes_back(tmp_path):
     (tmp_path / "a.ts").write_bytes(segment(0) + segment(21) + segment(42))
     assert shown(tmp_path / "a.ts", 3) == tenths(0, 31, 62)
     (tmp_path / "b.ts").write_bytes(segment(0) + segment(0))
-    with pytest.raises(InputError, match=r"clock goes back after 2\.0 s"):
+    with pytest.raises(InputError, match=r"clock goes back after 0:00:02\.0"):
         open_media(tmp_path / "b.ts")
 
 
@@ -308,7 +308,7 @@ def test_a_playlist_opens_no_other_file_or_address(clip, tmp_path):
 
 def test_limits_and_ranges_are_refused_by_name(clip, monkeypatch):
     opened = open_media(clip)
-    with pytest.raises(InputError, match=r"5\.00 s long, so it cannot start at 9 s"):
+    with pytest.raises(InputError, match=r"0:00:05\.00 long, so it cannot start at 0:00:09"):
         opened.stretch(9, None)
     with pytest.raises(InputError, match="more than the limit of 20,000"):
         opened.sample(opened.stretch(None, None), 20_001)

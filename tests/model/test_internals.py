@@ -74,7 +74,7 @@ def private_names_in(path):
             names.add(ast.unparse(node.args[1]).strip("'"))
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("transformers"):
             names.update(alias.name for alias in node.names)
-    return {name for name in names - defined if re.match("_[a-z]", name)} - {"_replace"}
+    return {name for name in names - defined if re.match("_[a-z]", name)} - {"_replace", "_asdict"}
 
 
 def test_only_the_listed_private_names_are_used_and_only_in_one_file():

@@ -42,7 +42,7 @@ def large(tmp_path_factory):
 def test_a_plan_says_what_is_shown_and_how_to_show_more(moe, large, tmp_path):
     flags = ("plan", large, "--model", moe, "--gpu-memory", 24, "--json")
     usual = run(1, *flags, "--max-pixels", 10**7, "--save-frames", tmp_path / "sheet.png")
-    assert "1920x1080 shown at 1152x640, 4 frames over 2.0 s, 1,440 tokens." in usual.err
+    assert "1920x1080 shown at 1152x640, 4 frames over 0:00:02, 1,440 tokens." in usual.err
     assert "--max-pixels has no effect" in usual.err and "--video-tokens max" in usual.err
     assert "would be 1920x1080 shown at 1920x1088" in usual.json["advice"][0]
     assert Image.open(tmp_path / "sheet.png").width > 1152

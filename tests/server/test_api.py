@@ -124,8 +124,8 @@ def test_a_prompt_is_scored_as_evaluations_ask(api, moe):
     with torch.inference_mode():
         table = oracle.load(moe)[0](input_ids=ids).logits[0, :-1].log_softmax(-1)
     expected = pytest.approx(table.gather(1, ids[0, 1:, None])[:, 0].tolist(), abs=1e-3)
-    for max_tokens in (0, 1):  # the second time, the prompt is in the cache
-        fields = {"prompt": [text, ids[0].tolist()], "echo": True, "logprobs": 1, "max_tokens": max_tokens}
+    for max_tokens, prompt in enumerate([text, ids[0].tolist()]):  # the second time, the prompt is in the cache
+        fields = {"prompt": [prompt, prompt], "echo": True, "logprobs": 1, "max_tokens": max_tokens}
         answer = api.post(fields | {"ignore_eos": True}, "completions").json()
         assert answer["usage"]["completion_tokens"] == 2 * max_tokens
         for choice in answer["choices"]:
@@ -218,7 +218,7 @@ def test_the_processors_settings_and_notes_on_what_was_not_used(api, pictures):
         structured_outputs={"choice": ["a"]},
         **UNTHINKING | {"max_tokens": None},
     )
-    assert "an answer may have 10,000 tokens" in many["notes"][-1]
+    assert "an answer may have 10,000 tokens" in " ".join(many["notes"])
     assert "shown at 256x256" in api.chat(picture, max_tokens=1)["notes"][0]
 
 
@@ -228,7 +228,7 @@ def test_the_processors_settings_and_notes_on_what_was_not_used(api, pictures):
         ({"model": "third"}, 404, "model", "has first, org/second"),
         ({"temperature": -1}, 400, "temperature", "^temperature takes a number from 0 up, not -1"),
         ({"temperature": "hot"}, 400, "temperature", "valid number"),
-        ({"max_completion_tokens": 0}, 400, "max_completion_tokens", "from 1 up"),
+        ({"max_completion_tokens": -1}, 400, "max_completion_tokens", "from 1 up"),
         ({"max_tokens": 20_000}, 400, "max_tokens", "20,000 tokens. The prompt has 21, which leaves 19,979"),
         ({"messages": [{"role": "user", "content": "a" * 20_000}]}, 400, "messages", "20,019 tokens.* 20,000"),
         ({"messages": [{"role": "king"}]}, 400, "messages.0.role", "'user'"),

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import bias
 
+from tests.simulator import stream
 from tests.simulator.cards import card
 from tests.simulator.tensor import CardTensor
 
@@ -32,6 +33,8 @@ fused_attention.register_fake(lambda q, k, v, *_: q.new_empty((*q.shape[:-1], v.
 def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     if not isinstance(query, CardTensor):
         return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    stream.counts["attention"] += 1
+    stream.counts["attention open to cuDNN"] += torch.backends.cuda.cudnn_sdp_enabled()
     lower_right = isinstance(attn_mask, bias.CausalBias)
     if lower_right:
         assert (attn_mask.seq_len_q, attn_mask.seq_len_kv) == (query.shape[-2], key.shape[-2])

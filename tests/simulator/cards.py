@@ -15,6 +15,8 @@ class Card:
     #: The most that one program of a kernel may use.
     shared_memory: int
     multiprocessors: int
+    gb_per_second: int
+    nvlink: int = 0
     peer_access: int = 1
     #: The newest CUDA that the driver runs, as libcuda counts: 13000 is 13.0.
     driver: int = 13000
@@ -23,15 +25,17 @@ class Card:
     libraries: int = 100 * MIB
     #: 0 compiles Triton's kernels and does not run them, for sizes that the interpreter would take too long over.
     runs_kernels: int = 1
+    #: 0 for a machine with no compiler, on which Triton cannot build its launcher.
+    triton_runs: int = 1
     #: 1 runs them in Triton's own interpreter, in place of the faster `numpy_language`.
     tritons_interpreter: int = 0
 
 
 CARDS = {
-    "turing": Card("NVIDIA TITAN RTX", 75, 24_212 * MIB, 64 * KIB, 72),
-    "3090": Card("NVIDIA GeForce RTX 3090", 86, 24_260 * MIB, 99 * KIB, 82, peer_access=0),
-    "a100": Card("NVIDIA A100-SXM4-80GB", 80, 81_050 * MIB, 163 * KIB, 108),
-    "h100": Card("NVIDIA H100 80GB HBM3", 90, 81_090 * MIB, 227 * KIB, 132),
+    "turing": Card("NVIDIA TITAN RTX", 75, 24_212 * MIB, 64 * KIB, 72, 672),
+    "3090": Card("NVIDIA GeForce RTX 3090", 86, 24_260 * MIB, 99 * KIB, 82, 936, peer_access=0),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 80, 81_050 * MIB, 163 * KIB, 108, 2039, nvlink=1),
+    "h100": Card("NVIDIA H100 80GB HBM3", 90, 81_090 * MIB, 227 * KIB, 132, 3350, nvlink=1),
 }
 
 

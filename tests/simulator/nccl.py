@@ -37,7 +37,7 @@ def _on_card(collective):
 
 def install():
     start, destroy = dist.init_process_group, dist.destroy_process_group
-    make_group, gather = dist.new_group, dist.all_gather
+    make_group, gather_on_all, gather_on_one = dist.new_group, dist.all_gather, dist.gather
 
     def init_process_group(backend, **settings):
         assert backend == "nccl"
@@ -52,8 +52,12 @@ def install():
 
     def all_gather(outputs, tensor, **settings):
         values = [output.values for output in outputs]
-        return _on_card(lambda own: gather(values, own, **settings))(tensor)
+        return _on_card(lambda own: gather_on_all(values, own, **settings))(tensor)
 
-    dist.new_group, dist.all_gather = new_group, all_gather
+    def gather(tensor, outputs, **settings):
+        values = outputs and [output.values for output in outputs]
+        return _on_card(lambda own: gather_on_one(own, values, **settings))(tensor)
+
+    dist.new_group, dist.all_gather, dist.gather = new_group, all_gather, gather
     dist.init_process_group, dist.destroy_process_group = init_process_group, destroy_process_group
     dist.all_reduce, dist.broadcast = _on_card(dist.all_reduce), _on_card(dist.broadcast)

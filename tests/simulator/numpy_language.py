@@ -92,19 +92,19 @@ LANGUAGE = SimpleNamespace(
 
 
 @functools.cache
-def _on_numpy(function):
+def on_numpy(function):
     scope = {"tl": LANGUAGE}
     for name in function.__code__.co_names:
         value = function.__globals__.get(name)
         if isinstance(value, JITFunction):
-            scope[name] = _on_numpy(value.fn)
+            scope[name] = on_numpy(value.fn)
         elif isinstance(value, tl.constexpr):
             scope[name] = value.value
     return FunctionType(function.__code__, scope)
 
 
 def run(kernel, grid, args):
-    function = _on_numpy(kernel.fn)
+    function = on_numpy(kernel.fn)
     args = [Pointer.to(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
     running.grid = grid
     with np.errstate(all="ignore"):

@@ -5,6 +5,7 @@ import os
 import threading
 from types import SimpleNamespace
 
+import pynvml
 import torch
 
 from tests.simulator import memory, stream
@@ -45,13 +46,21 @@ def _properties(device=None):
         minor=card().capability % 10,
         total_memory=card().memory,
         multi_processor_count=card().multiprocessors,
-        uuid=f"GPU-{visible()[index_of(device)]}",
+        uuid=visible()[index_of(device)],
+        clock_rate=1_700_000,
+        memory_clock_rate=card().gb_per_second * 1000,
+        memory_bus_width=4000,
     )
 
 
 def _memory_info(device=None):
     use(device)
     return memory.free(), card().memory
+
+
+def _link_status(first, second, kind):
+    assert first != second and kind == pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+    return pynvml.NVML_P2P_STATUS_OK if card().nvlink else pynvml.NVML_P2P_STATUS_NOT_SUPPORTED
 
 
 class _Driver:
@@ -84,10 +93,14 @@ def install():
         "graph_pool_handle": stream.Pool,
         "graph": stream.capturing,
         "CUDAGraph": stream.Graph,
+        "Stream": stream.Stream,
         "Event": stream.Event,
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, answer)
+    pynvml.nvmlInit = lambda: None
+    pynvml.nvmlDeviceGetHandleByUUID = lambda uuid: visible().index(uuid.removeprefix("GPU-"))
+    pynvml.nvmlDeviceGetP2PStatus = _link_status
     torch._C._ensureCUDADeviceGuardSet()  # torch's C++ then switches devices without a driver
     load = ctypes.CDLL
     ctypes.CDLL = lambda name, *args, **kwargs: _Driver() if name == "libcuda.so.1" else load(name, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from contextlib import contextmanager
 
 import torch
@@ -11,10 +12,13 @@ capture = None
 #: Whether work on the card will never finish, so that a host which waits for it waits for ever.
 hung = False
 replays = 0
+#: Of launches, reads by the host and attention calls.
+counts = Counter()
 
 
 def launch(work, tensors):
     """Run `work`, which touches only the memory of `tensors`."""
+    counts["launches"] += 1
     if capture is None:
         work()
     else:
@@ -45,6 +49,27 @@ class Event:
             threading.Event().wait()
 
 
+class Stream:
+    """cuBLAS has a workspace for each stream. torch frees it when any graph that was captured on that stream goes."""
+
+    def __init__(self):
+        self.workspace = None
+
+    def use_workspace(self):
+        self.workspace = self.workspace or Workspace()
+        return self.workspace
+
+    def free_workspace(self):
+        self.workspace = None
+
+
+class Workspace:
+    pass
+
+
+_default_capture_stream = Stream()
+
+
 class Pool:
     """Graphs that share a pool share their buffers, so a replay of one spoils the results of the others."""
 
@@ -54,12 +79,16 @@ class Pool:
 
 class Graph:
     def __init__(self):
-        self.work, self.pool = [], None
+        self.work, self.pool, self.stream = [], None, None
         self.buffers = {}  # allocated in the capture, and kept by the pool: values by their block's id
         self.borrowed = {}  # allocated before it, and kept by nobody
 
     def allocated(self, tensor):
         self.buffers[id(tensor.block)] = tensor.values
+
+    def uses_cublas(self):
+        workspace = self.stream.use_workspace()
+        self.borrowed[id(workspace)] = weakref.ref(workspace)
 
     def record(self, work, tensors):
         self.work.append(work)
@@ -81,9 +110,11 @@ class Graph:
 
 
 @contextmanager
-def capturing(graph, pool=None, **_):
+def capturing(graph, pool=None, stream=None, **_):
     global capture
     synchronize()
+    graph.stream = stream or _default_capture_stream
+    weakref.finalize(graph, graph.stream.free_workspace)
     graph.pool = pool = pool or Pool()
     if pool.used_before and not pool.graphs:
         raise RuntimeError("use_count > 0 INTERNAL ASSERT FAILED: a pool cannot outlive its last graph")

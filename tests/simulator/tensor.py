@@ -8,6 +8,7 @@ from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.simulator import memory, runtime, stream
+from tests.simulator.cards import card
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -65,6 +66,7 @@ class CardTensor(torch.Tensor):
             return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if func is aten._to_copy.default and kwargs.get("device") == CPU:
             stream.synchronize("a copy to the host")
+            stream.counts["reads"] += 1
             return func(args[0].values, **kwargs)
         if func in WIDENING and args[2]:
             return func(args[0].float(), args[1], False)
@@ -105,7 +107,12 @@ def call(func, args, kwargs, index):
     name = func.overloadpacket.__name__
     if name in READS or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         stream.synchronize(name)
+        stream.counts["reads"] += 1
     memory.libraries_loaded |= name in PRODUCTS
+    if name in PRODUCTS and stream.capture:
+        stream.capture.uses_cublas()
+    if name == "bmm" and args[0].shape[-1] == 1 and not card().triton_runs and _torch_uses_triton():
+        raise RuntimeError("Failed to find C compiler: torch gives a bmm with an inner size of 1 to Triton")
     if kwargs.get("device") is not None:
         if kwargs["device"].type != "cuda":  # such as empty_like, for another device
             return func(*_unwrap(args), **_unwrap(kwargs))
@@ -116,9 +123,14 @@ def call(func, args, kwargs, index):
         stream.launch(work, given)
         return _written(func, args, kwargs)
     if stream.capture is None:
+        stream.counts["launches"] += name not in UNWRITTEN
         result = work()
         return _wrap(stream.spoil(result) if name in UNWRITTEN else result, index)
     return _capture(work, given, index, writes=name not in UNWRITTEN)
+
+
+def _torch_uses_triton():
+    return hasattr(torch.backends, "python_native") and torch.backends.python_native.triton.enabled
 
 
 def _capture(work, given, index, writes):

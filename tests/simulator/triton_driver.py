@@ -38,6 +38,8 @@ class Driver:
         return GPUTarget("cuda", card().capability, 32)
 
     def launcher_cls(self, source, metadata):
+        if not card().triton_runs:
+            raise RuntimeError("Failed to find C compiler")
         return functools.partial(_launch, source.fn)
 
 

@@ -16,7 +16,7 @@ from tpinfer.batch.resuming import REDO_CUT_OFF
 from tpinfer.batch.shards import which_shard
 from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, BatchOptions, GeneralOptions
-from tpinfer.cli.start import join_ranks, set_up_job
+from tpinfer.cli.start import join_ranks, remark_on_layout_for_many, set_up_job
 from tpinfer.engine.client import Client
 from tpinfer.engine.outputs.detokenizer import Detokenizer
 from tpinfer.engine.outputs.step_output import StepOutput
@@ -43,6 +43,7 @@ def main(arguments: Arguments, out: TextIO) -> int:
         if count:
             setup.prepare_for_engine()
             setup.require_weights_fit()
+            remark_on_layout_for_many(arguments, setup)
             client = stack.enter_context(Client(setup, partial(Setup.plan_pool, fills_card=True)))
             library = Library(setup.model_options.timeout, KEPT_MEDIA)
             build: Any = job and (lambda number: job.build(number, client.builder, library))

@@ -16,7 +16,8 @@ from tpinfer.families.base import Family
 from tpinfer.families.messages import Turn, name_unused, parse_messages, relative_to, single_turn, with_system
 from tpinfer.families.prompt import Prompt
 from tpinfer.media.sheet import save_sheet
-from tpinfer.options import ConcurrencyOptions, RequestOptions
+from tpinfer.options import RequestOptions
+from tpinfer.options.engine import USUAL_NUM_SEQS
 from tpinfer.text import read_json
 
 
@@ -33,7 +34,7 @@ class Question(NamedTuple):
     @property
     def max_num_seqs(self) -> int:
         """Its samples are drawn together."""
-        return min(self.options.n or 1, ConcurrencyOptions().max_num_seqs)
+        return min(self.options.n or 1, USUAL_NUM_SEQS)
 
 
 def question(arguments: Arguments) -> Question:

@@ -38,6 +38,8 @@ from tpinfer.place import current_place
 from tpinfer.planner.advice import advise
 from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
+from tpinfer.planner.concurrency import default_max_num_seqs
+from tpinfer.planner.hardware import assumed_hardware, local_hardware
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.placement import require_possible
 from tpinfer.planner.prompting import Remarks, with_conversation
@@ -103,7 +105,7 @@ def _of_batch(arguments: Arguments, library: Library) -> Verdict:
     return Verdict(case, [] if case.plan().fits else advise(case), found)
 
 
-def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs: int) -> Case:
+def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs: int | None) -> Case:
     model_options = ModelOptions.pick(values)
     options = EngineOptions.pick(values)
     target = _target(values)
@@ -118,7 +120,8 @@ def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs
         is_loaded = family.prompter.has_tokenizer and family.prompter.processor
         absent = 0 if is_loaded else TOKENIZER_BYTES * family.config.get_text_config().vocab_size
         target = replace(target, resident=machine.settled_bytes() + absent)
-    return Case(family, target, options, request, 0, (), max_num_seqs)
+    case = Case(family, target, options, request, 0)
+    return replace(case, max_num_seqs=max_num_seqs or default_max_num_seqs(replace(case, request=RequestOptions())))
 
 
 def _target(values: Mapping[str, Any]) -> Target:
@@ -137,8 +140,10 @@ def _target(values: Mapping[str, Any]) -> Target:
 
     if options.gpu_memory and device != "cpu":
         target = card_target(partial(each_rank, _card_as_given), options)
+        target = replace(target, hardware=assumed_hardware(min(target.limits), options.interconnect))
     elif here:
         target = card_target(partial(each_rank, card_here), options)
+        target = replace(target, hardware=local_hardware(0, options.interconnect))
     elif device == "cuda":
         raise InputError("This machine has no GPU to measure. Give the cards' size with --gpu-memory GIB.")
     else:

@@ -8,7 +8,7 @@ from tpinfer import log
 from tpinfer.cli import inputs, signals
 from tpinfer.cli.arguments import Arguments, GeneralOptions
 from tpinfer.cli.printer import Printer, speed_text
-from tpinfer.cli.start import join_ranks, remark_on_idle_replicas, set_up_job
+from tpinfer.cli.start import join_ranks, remark_on_faster_layout, remark_on_idle_replicas, set_up_job
 from tpinfer.distributed.world import World
 from tpinfer.engine.client import Client
 from tpinfer.engine.inputs.builder import RequestBuilder
@@ -36,6 +36,8 @@ def main(arguments: Arguments, out: TextIO) -> int:
         assert question
         request = RequestBuilder(setup).build(question.turns, question.options, library)
         inputs.save_frames(arguments, setup.family, request.prompt)
+        case = replace(setup.empty_case(question.options), prompt=request.prompt)
+        remark_on_faster_layout(arguments, case, is_busy=False)
         return replace(request, show_progress=True)
 
     question = world.together(lambda: None if world.rank else read_input())

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from tpinfer.cli import signals
 from tpinfer.cli.arguments import Arguments
-from tpinfer.cli.start import join_ranks
+from tpinfer.cli.start import join_ranks, remark_on_layout_for_many
 from tpinfer.engine.client import Client
 from tpinfer.engine.setup import set_up
 from tpinfer.errors import Stopped
@@ -46,11 +46,14 @@ def main(arguments: Arguments, out: TextIO) -> int:
     max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs
     setup = set_up(ModelOptions.pick(values), engine_options, ParallelOptions.pick(values), max_num_seqs)
     setup.prepare_for_engine()
+    remark_on_layout_for_many(arguments, setup)
     plan = ServerPlan(RequestOptions.pick(values))
     world.on_first(lambda: plan.make_before_loading(setup))
     if listener:  # while the weights are read. The other ranks have no use for FastAPI.
         threading.Thread(target=import_module, args=("tpinfer.server.http",), daemon=True).start()
     client = Client(setup, plan.make_after_loading)
+    if setup.target.cuda:  # so that a server that says it is ready has all of its memory
+        client.role.runner.take_pool(client.pool_plan.starting_size, not engine_options.enforce_eager)
     gc.freeze()  # so that a collection need not walk the model
     threading.Thread(target=_collect_garbage, daemon=True).start()
 

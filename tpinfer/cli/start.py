@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tpinfer import log
@@ -21,9 +22,15 @@ from tpinfer.options import (
     MediaOptions,
     ModelOptions,
     ParallelOptions,
+    RequestOptions,
     TaskAnswerOptions,
 )
 from tpinfer.place import current_place
+from tpinfer.planner.case import Case
+from tpinfer.planner.comparison import faster_layout
+from tpinfer.planner.job import context_limit
+
+USUAL_PROMPT_TOKENS = 8192
 
 
 def join_ranks(arguments: Arguments) -> World:
@@ -39,7 +46,7 @@ def join_ranks(arguments: Arguments) -> World:
     return join(ModelOptions.pick(arguments.values))
 
 
-def set_up_job(arguments: Arguments, max_num_seqs: int = 1) -> Setup:
+def set_up_job(arguments: Arguments, max_num_seqs: int | None = 1) -> Setup:
     values = arguments.values
     return set_up(ModelOptions.pick(values), EngineOptions.pick(values), ParallelOptions.pick(values), max_num_seqs)
 
@@ -67,6 +74,20 @@ def started_for_recordings(
     options = {name: values[name] for name in (*MediaOptions.names(), *TaskAnswerOptions.names()) if name in values}
     with Client(setup) as client:
         yield LaunchedRanks(client) if world.size > 1 else LocalRanks(client), clips, options
+
+
+def remark_on_faster_layout(arguments: Arguments, case: Case, is_busy: bool) -> None:
+    """Someone who has chosen a layout is not told of another."""
+    line = None if ParallelOptions.pick(arguments.values).given else faster_layout(case, is_busy)
+    if line:
+        log.note(line)
+
+
+def remark_on_layout_for_many(arguments: Arguments, setup: Setup) -> None:
+    """The jobs are not known yet, so they are taken to have prompts of a usual length."""
+    if setup.world.rank == 0:
+        tokens = min(USUAL_PROMPT_TOKENS, context_limit(setup.family, setup.options)[0] // 2)
+        remark_on_faster_layout(arguments, replace(setup.empty_case(RequestOptions()), prompt=tokens), is_busy=True)
 
 
 def remark_on_idle_replicas(setup: Setup) -> None:

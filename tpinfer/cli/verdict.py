@@ -10,7 +10,7 @@ from tpinfer.errors import EXIT_ROWS_FAILED, DoesNotFit
 from tpinfer.layout import Layout
 from tpinfer.log import GIB, plural
 from tpinfer.planner.case import Case
-from tpinfer.planner.comparison import Candidate, candidates, for_latency, for_throughput
+from tpinfer.planner.comparison import Candidate, candidates, faster_layout, for_latency, for_throughput
 from tpinfer.planner.memory import RankPlan
 
 BAR = 20
@@ -31,6 +31,11 @@ HEADER = [
 LEGEND = "GiB. Columns with ~ are estimates; the others are exact. Heads are query/KV, and experts are count x width."
 LAYOUT_HEADER = ["layouts that fit", "~peak", "longest context", "collectives", "KiB sent", "between nodes"]
 LAYOUT_LEGEND = "The peak is the fullest rank's, in GiB. Collectives and KiB are for each token of an answer."
+TIME_HEADER = ["~prefill, s", "~tokens/s", "~jobs an hour"]
+TIME_LEGEND = (
+    "Times are for {hardware}, and for answers of {answer:,} tokens. Latency is the prefill and the answer\n"
+    "of one job alone. Throughput is the jobs an hour when there are many."
+)
 LISTED_PROBLEMS = 20
 
 
@@ -61,6 +66,8 @@ class Verdict:
             "media": [visual.summary() for visual in self.case.visuals],
             "advice": self.advice,
             "ranks": [asdict(rank) | {"peak_bytes": rank.peak_bytes} for rank in plan.ranks],
+            "max_num_seqs": plan.job.max_num_seqs,
+            "interconnect": plan.target.hardware.interconnect if plan.target.hardware else None,
             "layout": _layout_fields(plan.target.layout),
             "layouts": [_candidate_fields(candidate) for candidate in self.layouts],
             "recommended": {aim: _layout_fields(layout) for aim, layout in self._recommended().items()},
@@ -108,11 +115,16 @@ class Verdict:
         )
 
     def _layout_lines(self) -> list[str]:
-        rows = [LAYOUT_HEADER, *map(_candidate_row, self.layouts)]
-        if self.plan.target.nodes == 1:
-            rows = [row[:-1] for row in rows]
+        target = self.plan.target
+        header = LAYOUT_HEADER if target.nodes > 1 else LAYOUT_HEADER[:-1]
+        rows = [_candidate_row(candidate)[: len(header)] + _time_cells(candidate) for candidate in self.layouts]
+        legend = [LAYOUT_LEGEND]
+        if target.hardware:
+            header = header + TIME_HEADER
+            legend.append(TIME_LEGEND.format(hardware=target.hardware, answer=self.plan.job.answer_tokens))
         best = "; ".join(f"for {aim}, {layout.flags}" for aim, layout in self._recommended().items())
-        return ["", *_aligned(rows), "", LAYOUT_LEGEND, f"By arithmetic, with nothing timed: {best}."]
+        gains = filter(None, (faster_layout(self.case, is_busy) for is_busy in (False, True) if self.plan.fits))
+        return ["", *_aligned([header, *rows]), "", *legend, f"By arithmetic, with nothing timed: {best}.", *gains]
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
@@ -137,7 +149,13 @@ def _candidate_fields(candidate: Candidate) -> dict[str, Any]:
         "collectives_per_token": candidate.traffic.collectives,
         "sent_bytes_per_token": candidate.traffic.sent_bytes,
         "between_nodes_bytes_per_token": candidate.traffic.between_nodes_bytes,
+        "estimated_seconds": candidate.times._asdict() if candidate.times else None,
     }
+
+
+def _time_cells(candidate: Candidate) -> list[str]:
+    times = candidate.times
+    return [f"{times.prefill:.2f}", f"{1 / times.token:,.0f}", f"{3600 / times.busy:,.0f}"] if times else []
 
 
 def _candidate_row(candidate: Candidate) -> list[str]:

@@ -1,9 +1,12 @@
 """Collectives on tensors, over one group of ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from tpinfer.distributed.shared_memory import SharedMemory
@@ -21,15 +24,15 @@ class Communicator:
         self.shared_memory: SharedMemory | None = None
         #: How many sums and gathers this rank has made, which tells how far it got in a forward pass that failed.
         self.num_calls = 0
-        #: If set, it is shown each tensor that `all_reduce` is given.
-        self.on_sum: Callable[[Tensor], None] | None = None
+        #: If set, it is shown each call of `all_reduce` and `join_columns`: a function of the tensor, and the tensor.
+        self.on_call: Callable[[Callable[[Tensor], Tensor], Tensor], None] | None = None
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place if `tensor` is contiguous."""
         if self.size == 1:
             return tensor
-        if self.on_sum:
-            self.on_sum(tensor)
+        if self.on_call:
+            self.on_call(self.all_reduce, tensor)
         return self._sum(tensor.contiguous())
 
     def _sum(self, tensor: Tensor) -> Tensor:
@@ -50,6 +53,27 @@ class Communicator:
             return self._sum(gathered)
         gathered = tensor.new_empty(self.size, *tensor.shape)
         self.launch(dist.all_gather, list(gathered), tensor.contiguous(), group=self.process_group)
+        self.num_calls += 1
+        return gathered
+
+    def join_columns(self, columns: Tensor, widths: Sequence[int], everywhere: bool) -> Tensor:
+        """Put the ranks' columns side by side. Unless `everywhere`, only rank 0 gets them and the others get zeros."""
+        if self.on_call:
+            self.on_call(partial(self.join_columns, widths=widths, everywhere=everywhere), columns)
+        if self.shared_memory:  # it has only sums
+            joined = self._sum(F.pad(columns, (sum(widths[: self.rank]), sum(widths[self.rank + 1 :]))))
+            return joined if everywhere or self.rank == 0 else joined.zero_()
+        if columns.shape[-1] < max(widths):  # a collective takes equal sizes
+            columns = F.pad(columns, (0, max(widths) - columns.shape[-1]))
+        parts = self.all_gather(columns) if everywhere else self._gather(columns)
+        if parts is None:
+            return columns.new_zeros((*columns.shape[:-1], sum(widths)))
+        return torch.cat([part[..., :width] for part, width in zip(parts, widths)], dim=-1)
+
+    def _gather(self, tensor: Tensor) -> Tensor | None:
+        gathered = None if self.rank else tensor.new_empty(self.size, *tensor.shape)
+        parts = None if gathered is None else list(gathered)
+        self.launch(dist.gather, tensor.contiguous(), parts, group=self.process_group, group_dst=0)
         self.num_calls += 1
         return gathered
 

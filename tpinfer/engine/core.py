@@ -30,6 +30,8 @@ class Core:
         self.outbox = Outbox(executor.memory, vision.damaged_frames)
         #: The unfinished samples of all requests.
         self.generations: dict[RequestId, Generation] = {}
+        #: Those of them whose plan leaves no room for graphs.
+        self.without_graphs: set[RequestId] = set()
 
     def step(self) -> bool:
         """Take one step. Returns False if there was nothing to do, so that the caller can wait for news."""
@@ -58,6 +60,8 @@ class Core:
         for sequence in new_sequences(request_id, request, self.runner.cache.spec):
             self.generations[sequence.request_id] = Generation(sequence, request, prompter, draws)
             self.scheduler.add(sequence)
+            if not request.graphs:
+                self.without_graphs.add(sequence.request_id)
 
     def abort(self, request_id: RequestId) -> None:
         """End the request's answers where they are."""
@@ -117,7 +121,8 @@ class Core:
                 self.scheduler.preempt(sequence, save_state=False)
 
     def _may_use_graphs(self) -> bool:
-        return all(self._owner(sequence.request_id).request.graphs for sequence in self.scheduler.running)
+        running = (sequence.request_id.without_branch for sequence in self.scheduler.running)
+        return not self.without_graphs or self.without_graphs.isdisjoint(running)
 
     # Sampling
 
@@ -218,6 +223,7 @@ class Core:
 
     def _remove(self, sample_id: RequestId, save_state: bool) -> Generation:
         generation = self.generations.pop(sample_id)
+        self.without_graphs.discard(sample_id)
         for sequence_id in generation.sequence_ids:
             self.scheduler.remove(sequence_id, save_state)
         generation.close()

@@ -23,6 +23,8 @@ from tpinfer.planner import placement
 from tpinfer.planner.advice import require_fit
 from tpinfer.planner.case import Case
 from tpinfer.planner.choose import choose_model
+from tpinfer.planner.concurrency import default_max_num_seqs
+from tpinfer.planner.hardware import local_hardware
 from tpinfer.planner.job import max_num_batched_tokens
 from tpinfer.planner.pool import pool_capacity
 from tpinfer.planner.target import Target, card_limit, card_target, host_limit, host_target
@@ -41,6 +43,7 @@ class Setup:
     target: Target
     model_options: ModelOptions
     options: EngineOptions
+    #: 0 until it has been decided.
     max_num_seqs: int
     has_bfloat16: bool
     #: The ranks of this one's pipeline stage, and those among them that divide its KV head's tokens.
@@ -98,6 +101,8 @@ class Setup:
         log.lap("Loading the processor")
         target = _measure_target(self.world, self.options, self.layout)
         self.target = replace(target, stages=self.world.on_first(lambda: placement.stages(self.blueprint, target)))
+        if not self.max_num_seqs:
+            self.max_num_seqs = self.world.on_first(lambda: default_max_num_seqs(self.empty_case(RequestOptions())))
 
     def require_weights_fit(self) -> None:
         def check() -> None:
@@ -133,8 +138,9 @@ class Setup:
 
 
 def set_up(
-    model_options: ModelOptions, options: EngineOptions, parallel: ParallelOptions, max_num_seqs: int = 1
+    model_options: ModelOptions, options: EngineOptions, parallel: ParallelOptions, max_num_seqs: int | None = 1
 ) -> Setup:
+    """With no `max_num_seqs`, `prepare_for_engine` decides it."""
     started = time.perf_counter()
     world = join(model_options)
     log.lap("Joining the ranks")
@@ -152,8 +158,9 @@ def set_up(
     dcp_group = group_of(world, layout.dcp, model_options)
     crew = Crew(world, model_options.speech_model)
     log.lap("Reading the config")
+    count = max_num_seqs or 0
     return Setup(
-        world, family, target, model_options, options, max_num_seqs, has_bfloat16, stage_group, dcp_group, crew, started
+        world, family, target, model_options, options, count, has_bfloat16, stage_group, dcp_group, crew, started
     )
 
 
@@ -161,6 +168,8 @@ def _measure_target(world: World, options: EngineOptions, layout: Layout) -> Tar
     options = world.together(lambda: options.of_rank(world.rank, world.size))
     if world.device.type == "cuda":
         target = card_target(lambda caps: world.all_gather_object(card_limit(world.device.index, caps)), options)
+        hardware = world.on_first(lambda: local_hardware(world.device.index, options.interconnect))
+        target = replace(target, hardware=hardware, nodes=len(set(world.hosts)))
     else:
         limit = host_limit(world.ranks_on_host, world.ranks_on_host, options)
         limits, resident = zip(*world.all_gather_object((limit, machine.settled_bytes())))

@@ -21,10 +21,12 @@ def select(device: torch.device, dtype: torch.dtype) -> tuple[Kernels, str | Non
         from tpinfer.kernels.gpu import TritonKernels
 
         # Triton builds a launcher with the host's compiler and Python headers, so only a launch shows that it works.
-        kernels = TritonKernels(tensor_cores=torch.cuda.get_device_capability(device) >= (8, 0))
+        kernels = TritonKernels(device)
         ones = torch.ones(2, 32, 16, device=device, dtype=dtype)
         experts = kernels.experts(Weight(ones), Weight(ones[:, :16].contiguous()))
         experts(ones[0, :1], torch.zeros(1, 1, dtype=torch.long, device=device), ones[0, :1, :1])
     except Exception as error:
+        if hasattr(torch.backends, "python_native"):  # newer torch has Triton kernels of its own, as for some of `bmm`
+            torch.backends.python_native.triton.disable()
         return Kernels(), f"Triton cannot run: {first_line(error)}"
     return kernels, None

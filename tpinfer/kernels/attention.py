@@ -1,6 +1,7 @@
 """Causal attention of a chunk over its context, with no chunk-by-context mask and no repeated KV."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -102,14 +103,18 @@ def last_log_sum_exp(q: Tensor, keys: Tensor, how: Attending) -> Tensor:
     return _masked_block(grouped, keys, keys, keys.shape[2] - 1, how)[1].flatten()
 
 
+def without_cudnn() -> AbstractContextManager[None]:
+    """Keep torch's attention off cuDNN, which it prefers on an H100, and which takes long to plan each new shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def lower_right_attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """The GPU's fused kernels can align the causal diagonal with the end of the context."""
     # Built empty and sized afterwards: the constructor reserves host memory for the mask that it stands for.
     causal = causal_lower_right(0, 0)
     causal.seq_len_q = q.shape[2]
     causal.seq_len_kv = keys.shape[2]
-    # Not cuDNN, which builds a plan for every new length.
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+    with without_cudnn():
         return F.scaled_dot_product_attention(q, *_per_query_head(q, keys, values), causal, scale=scale)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -162,6 +163,8 @@ class Cache:
 
     def slot(self, pages: Sequence[int], token: int) -> int:
         """Every rank writes every token, and those that are not its own go to the padding."""
+        if self.spec.dcp_size == 1:
+            return pages[token // PAGE_SIZE] * PAGE_SIZE + token % PAGE_SIZE
         slot = self.spec.slot(pages, token)
         return self.padding_slot if slot is None else slot
 
@@ -197,10 +200,22 @@ class Cache:
         self.written_tables: dict[int, tuple[int, ...]] = {}
         self.num_pages = num_pages
 
-    def write_page_table(self, row: int, pages: tuple[int, ...]) -> None:
-        if self.written_tables.get(row) is not pages:
-            self.page_tables[row, : len(pages)].copy_(torch.tensor(pages, dtype=torch.int32))
+    def write_page_tables(self, pages_by_row: Mapping[int, tuple[int, ...]]) -> None:
+        """Send the entries that are new, all in one copy. Most often a table has only grown by a page."""
+        places: list[int] = []
+        entries: list[int] = []
+        for row, pages in pages_by_row.items():
+            written = self.written_tables.get(row, ())
+            if written is pages:
+                continue
+            first = len(written) if pages[: len(written)] == written else 0
+            row_start = row * (self.num_pages + 1)
+            places += range(row_start + first, row_start + len(pages))
+            entries += pages[first:]
             self.written_tables[row] = pages
+        if places:
+            on_device = torch.from_numpy(np.array([places, entries], np.int64)).to(self.device)
+            self.page_tables.view(-1).index_copy_(0, on_device[0], on_device[1].int())
 
     def copy_page(self, source: int, target: int) -> None:
         in_windows = self.window_pages[[source, target]].tolist() if self.spec.window else [source, target]

@@ -12,6 +12,7 @@ from tpinfer.options.parsers import count, fraction, name, one_of, positive, tok
 
 #: By --speculate: the most drafts for one sequence in one step.
 MOST_DRAFTS = {"off": 0, "ngram": 8, "mtp": 3}
+USUAL_NUM_SEQS = 16
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class EngineOptions(Options):
     kv_cache_dtype: str = option(parsers.kv_cache_dtype, "auto|fp8", "fp8 halves a 16-bit KV cache", "auto")
     max_num_batched_tokens: int | None = option(token_count, "N", "tokens in a prefill step (GPU 2048, CPU 512)")
     enforce_eager: bool = switch("use no CUDA graphs, nor their counterpart on CPU")
+    interconnect: str | None = option(one_of("nvlink", "pcie"), "nvlink|pcie", "the cards' links, for time estimates")
     limit_mm_per_prompt: Mapping[str, int] | None = option(
         parsers.media_limits, "JSON", 'most pictures and videos in a request: {"image": 8, "video": 1}'
     )
@@ -107,4 +109,4 @@ class EngineOptions(Options):
 class ConcurrencyOptions(Options):
     """Concurrency"""
 
-    max_num_seqs: int = option(count, "N", "requests answered at once (16)", 16)
+    max_num_seqs: int | None = option(count, "N", "requests answered at once (16; on GPUs up to 256, as fit)")

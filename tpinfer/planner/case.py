@@ -14,7 +14,7 @@ from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.visuals import describe_one
 from tpinfer.layout import Layout
 from tpinfer.options import EngineOptions, RequestOptions
-from tpinfer.planner.job import size_job
+from tpinfer.planner.job import Job, size_job
 from tpinfer.planner.memory import Plan, make_plan
 from tpinfer.planner.target import Target
 from tpinfer.speech import whisper
@@ -33,10 +33,12 @@ class Case:
     #: With a bare length, media that is planned for all the same.
     assumed_visuals: tuple[Visual, ...] = ()
 
-    def plan(self) -> Plan:
+    def job(self) -> Job:
         job = size_job(self.family, self.prompt, self.request, self.options, self.target.cuda, self.max_num_seqs)
-        job = replace(job, visuals=job.visuals or self.assumed_visuals, speech_bytes=self._speech_bytes())
-        return make_plan(self.family, job, self.target)
+        return replace(job, visuals=job.visuals or self.assumed_visuals, speech_bytes=self._speech_bytes())
+
+    def plan(self) -> Plan:
+        return make_plan(self.family, self.job(), self.target)
 
     def _speech_bytes(self) -> int:
         """Room is kept if the engine was started with a speech model, since any request may then use it."""

@@ -12,6 +12,10 @@ from tpinfer.planner.advice import longest_context
 from tpinfer.planner.case import Case
 from tpinfer.planner.placement import possible_layouts, stages
 from tpinfer.planner.target import Target
+from tpinfer.planner.timing import Times, estimate
+
+#: A run names a faster layout only if the estimate is at least this much in its favour.
+WORTH_SAYING = 1.2
 
 
 class Traffic(NamedTuple):
@@ -31,6 +35,8 @@ class Candidate:
     longest_context: int
     traffic: Traffic
     splits_layers_across_nodes: bool
+    #: On GPUs.
+    times: Times | None
 
 
 def candidates(case: Case) -> list[Candidate]:
@@ -44,28 +50,56 @@ def candidates(case: Case) -> list[Candidate]:
                     peak_bytes=max(rank.peak_bytes for rank in plan.ranks),
                     longest_context=longest_context(own),
                     traffic=traffic(case.family.blueprint, own.target),
-                    splits_layers_across_nodes=bool(_ranks_per_node(own.target) % layout.tp),
+                    splits_layers_across_nodes=bool(own.target.ranks_per_node % layout.tp),
+                    times=estimate(own) if case.target.hardware else None,
                 )
             )
     return found
 
 
 def for_latency(found: Sequence[Candidate]) -> Layout:
-    """A token waits for each weight to be read, and the ranks of a stage read at the same time."""
-    return min(
-        found, key=lambda own: (own.splits_layers_across_nodes, -own.layout.tp, own.layout.dp, own.layout.dcp)
-    ).layout
+    """With no estimate: a token waits for each weight to be read, and the ranks of a stage read at the same time."""
+
+    def cost(candidate: Candidate) -> tuple[float, ...]:
+        layout = candidate.layout
+        seconds = candidate.times.alone if candidate.times else 0
+        return seconds, candidate.splits_layers_across_nodes, -layout.tp, layout.dp, layout.dcp
+
+    return min(found, key=cost).layout
 
 
 def for_throughput(found: Sequence[Candidate]) -> Layout:
-    """Replicas never wait for each other. Within one, only the first stage encodes frames, so that is kept wide."""
-    return min(
-        found, key=lambda own: (own.splits_layers_across_nodes, -own.layout.dp, -own.layout.tp, own.layout.dcp)
-    ).layout
+    """With no estimate: replicas never wait for each other. Only a first stage encodes frames, so that is kept wide."""
+
+    def cost(candidate: Candidate) -> tuple[float, ...]:
+        layout = candidate.layout
+        seconds = candidate.times.busy if candidate.times else 0
+        return seconds, candidate.splits_layers_across_nodes, -layout.dp, -layout.tp, layout.dcp
+
+    return min(found, key=cost).layout
 
 
-def _ranks_per_node(target: Target) -> int:
-    return math.ceil(target.ranks / target.nodes)
+def faster_layout(case: Case, is_busy: bool) -> str | None:
+    """Return a sentence that names a layout which fits and is clearly faster, for one job or for many."""
+    if not case.target.hardware or case.target.ranks == 1:
+        return None
+
+    def seconds(layout: Layout) -> float:
+        times = estimate(case.with_layout(layout))
+        return times.busy if is_busy else times.alone
+
+    now = seconds(case.target.layout)
+    for layout in sorted(possible_layouts(case.family.blueprint, case.target.ranks), key=seconds):
+        gain = now / seconds(layout)
+        if gain < WORTH_SAYING:
+            break
+        if case.with_layout(layout).plan().fits:
+            work = "get through many jobs" if is_busy else "finish this job"
+            return (
+                f"By arithmetic for {case.target.hardware}, {layout.flags} would {work} "
+                f"{gain:.1f} times as fast as {case.target.layout.flags}."
+            )
+    return None
 
 
 class _Tally:
@@ -88,6 +122,11 @@ class _Tally:
             following = rank + 1 if (index + 1) % group_size else rank + 1 - group_size
             self.send(rank, following, size_each * (group_size - 1))
 
+    def gather(self, ranks: range, size_each: float) -> None:
+        self.collectives += len(ranks) > 1
+        for rank in ranks[1:]:
+            self.send(rank, ranks[0], size_each)
+
     def all_reduce(self, ranks: range, size: int) -> None:
         """Each slice goes round once to be summed, and once more to be gathered."""
         self.all_gather(ranks, 2 * size / len(ranks), len(ranks))
@@ -96,7 +135,7 @@ class _Tally:
 def traffic(blueprint: Blueprint, target: Target) -> Traffic:
     """Of the first replica."""
     layout = target.layout
-    tally = _Tally(_ranks_per_node(target))
+    tally = _Tally(target.ranks_per_node)
     item = blueprint.dtype.itemsize
     hidden = blueprint.hidden_size * item
     stage_of = {layer: stage for stage, layers in enumerate(stages(blueprint, target)) for layer in layers}
@@ -109,7 +148,7 @@ def traffic(blueprint: Blueprint, target: Target) -> Traffic:
             dim = blueprint.module(block.module).head_dim
             tally.all_gather(ranks, heads * dim * item, layout.dcp)
             tally.all_gather(ranks, layout.dcp * heads * (dim + 1) * 4, layout.dcp)
-    tally.all_reduce(layout.stage_ranks(0, 0), head.units * item)
+    tally.gather(layout.stage_ranks(0, 0), head.units * item / layout.tp)
     for stage in range(layout.pp) if layout.pp > 1 else ():
         following = layout.stage_ranks(0, (stage + 1) % layout.pp)
         for source, receiver in zip(layout.stage_ranks(0, stage), following):

@@ -1,6 +1,7 @@
 """Each rank's peak memory. Weights and the cache are exact; benchmarks/memory.py checks the estimates."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,13 +15,13 @@ from tpinfer.model.coupling import internals
 from tpinfer.model.layers import KINDS
 from tpinfer.model.layers.base import Workload, local_width
 from tpinfer.model.partition import ModelPart, Shard
-from tpinfer.options.step_limits import SCORED_TOKENS
+from tpinfer.options.step_limits import GRAPH_SIZES, SCORED_TOKENS
 from tpinfer.planner.job import Job
 from tpinfer.planner.placement import parts
 from tpinfer.planner.target import Target
 
-#: What recorded decode steps may hold, on a GPU and on the CPU.
-GRAPH_POOL_BYTES, TAPE_BYTES = 256 * MIB, 16 * MIB
+#: What recorded decode steps may hold, on a GPU and on the CPU. Graphs for more tokens than these need more.
+GRAPH_POOL_BYTES, TAPE_BYTES, GRAPH_POOL_TOKENS = 256 * MIB, 16 * MIB, 64
 #: The share of a card that a growing cache leaves free, against fragmentation and errors in the estimates.
 HELD_BACK = 0.05
 #: Rows of logits that are sampled at once, and what sorting and summing takes for each of their tokens.
@@ -169,17 +170,27 @@ def _rank_plan(family: Family, job: Job, target: Target, held: _RankModel, rank:
         kv_bytes=kv_bytes,
         activation_bytes=activations,
         vision_bytes=vision,
-        graph_bytes=_graph_bytes(family.blueprint, target, held.part) if job.graphs else 0,
+        graph_bytes=_graph_bytes(family.blueprint, target, held) if job.graphs else 0,
         reserve_bytes=reserve,
         limit_bytes=target.limits[rank],
         speech_bytes=job.speech_bytes,
     )
 
 
-def _graph_bytes(blueprint: Blueprint, target: Target, part: ModelPart) -> int:
+def recording_bytes(blueprint: Blueprint, cache: CacheSpec, cuda: bool) -> int:
+    """Return what one set of recorded steps may hold. Each graph keeps its logits, and the largest gathers them too."""
+    if not cuda:
+        return TAPE_BYTES
+    used = [size for smaller, size in itertools.pairwise(GRAPH_SIZES) if smaller < cache.most_decoded_tokens]
+    large = [size for size in used if size > GRAPH_POOL_TOKENS]
+    row_bytes = blueprint.config.get_text_config().vocab_size * blueprint.dtype.itemsize
+    return GRAPH_POOL_BYTES + (sum(large) + 2 * max(large, default=0)) * row_bytes
+
+
+def _graph_bytes(blueprint: Blueprint, target: Target, held: _RankModel) -> int:
     """A pipeline's first stage records its layers and its head apart, and so is a head that drafts."""
-    recordings = 2 if (part.has_ends and target.layout.pp > 1) or blueprint.options.speculate == "mtp" else 1
-    return recordings * (GRAPH_POOL_BYTES if target.cuda else TAPE_BYTES)
+    recordings = 2 if (held.part.has_ends and target.layout.pp > 1) or blueprint.options.speculate == "mtp" else 1
+    return recordings * recording_bytes(blueprint, held.cache, target.cuda)
 
 
 def _step_tokens(job: Job, own_tokens: int) -> int:

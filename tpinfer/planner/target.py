@@ -1,5 +1,6 @@
 """The devices that a job is planned for, and the memory that each rank may use."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,7 @@ from tpinfer.distributed import driver, machine
 from tpinfer.layout import Layout
 from tpinfer.log import GIB, MIB
 from tpinfer.options import EngineOptions
+from tpinfer.planner.hardware import Hardware
 
 #: What a CUDA context holds before torch allocates anything.
 CUDA_CONTEXT_BYTES = 512 * MIB
@@ -32,10 +34,16 @@ class Target:
     stages: tuple[range, ...] = ()
     #: With equally many ranks on each.
     nodes: int = 1
+    #: On GPUs, for estimates of time.
+    hardware: Hardware | None = None
 
     @property
     def ranks(self) -> int:
         return len(self.limits)
+
+    @property
+    def ranks_per_node(self) -> int:
+        return math.ceil(self.ranks / self.nodes)
 
     @property
     def layout(self) -> Layout:

@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 
 from tpinfer.errors import InputError, reading
+from tpinfer.kernels.attention import without_cudnn
 from tpinfer.log import MIB
 from tpinfer.media.base import Line
 from tpinfer.media.sound import RATE
@@ -60,13 +61,14 @@ class Whisper:
         seconds = len(sound) / RATE
         features = self.processor.feature_extractor(sound, sampling_rate=RATE, return_tensors="pt").input_features
         is_multilingual = getattr(self.model.generation_config, "is_multilingual", False)
-        [token_ids] = self.model.generate(
-            features.to(self.model.device, self.model.dtype),
-            return_timestamps=True,
-            force_unique_generate_call=True,
-            max_new_tokens=int(MOST_TOKENS_A_SECOND * seconds) + 16,
-            **{"task": "transcribe"} if is_multilingual else {},
-        ).tolist()
+        with without_cudnn():
+            [token_ids] = self.model.generate(
+                features.to(self.model.device, self.model.dtype),
+                return_timestamps=True,
+                force_unique_generate_call=True,
+                max_new_tokens=int(MOST_TOKENS_A_SECOND * seconds) + 16,
+                **{"task": "transcribe"} if is_multilingual else {},
+            ).tolist()
         return self._lines(token_ids, seconds)
 
     def _lines(self, token_ids: list[int], seconds: float) -> list[Line]:

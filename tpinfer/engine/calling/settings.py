@@ -26,7 +26,7 @@ class EngineSettings(NamedTuple):
     model: PretrainedOptions
     engine: EngineOptions
     parallel: ParallelOptions
-    max_num_seqs: int
+    max_num_seqs: int | None
 
     @classmethod
     def parse(cls, model: Any, options: Mapping[str, Any]) -> Self:

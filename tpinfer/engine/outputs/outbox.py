@@ -45,7 +45,8 @@ class Outbox:
         self.open_requests[request_id].scored_tokens.update(enumerate(tokens, first))
 
     def add_token(self, sample_id: RequestId, token: SampledToken) -> None:
-        self.outputs.append(StepOutput(sample_id, self.open_requests[sample_id.with_sample(0)].request, token))
+        request_id = sample_id.with_sample(0) if sample_id.sample else sample_id
+        self.outputs.append(StepOutput(sample_id, self.open_requests[request_id].request, token))
 
     def add_ending(self, sample_id: RequestId, token: SampledToken | None, completion: Completion) -> None:
         """Add a sample's last token, which an aborted sample lacks."""

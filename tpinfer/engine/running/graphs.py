@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from tpinfer import log
+from tpinfer.distributed import nccl
 from tpinfer.distributed.group import Group
+from tpinfer.distributed.watchdog import deadline
 from tpinfer.engine.running.tape import Tape
 from tpinfer.errors import first_line
-from tpinfer.planner.memory import GRAPH_POOL_BYTES
+from tpinfer.options.step_limits import GRAPH_SIZES
 
 Step = Callable[[Tensor], Tensor]
+TRIAL_BYTES = 64 * log.MIB
 
 
 class CudaRecorder:
@@ -20,10 +23,15 @@ class CudaRecorder:
 
     name = "CUDA graphs"
     #: A batch is padded to the next of these. A larger one runs eagerly, since launches are a small part of its time.
-    sizes = (1, 2, 4, 8, 16, 32, 64)
+    sizes = GRAPH_SIZES
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
         self.pool = torch.cuda.graph_pool_handle()
+        # Destroying a graph frees the cuBLAS workspace of its stream, so graphs that outlive it need another stream.
+        self.stream = torch.cuda.Stream()
+        #: Kept even if their capture failed, for the same reason.
+        self.graphs: list[torch.cuda.CUDAGraph] = []
         self.used = 0
 
     def warm_up(self, step: Step, inputs: Tensor) -> Tensor:
@@ -31,20 +39,21 @@ class CudaRecorder:
 
     def record(self, step: Step, inputs: Tensor) -> Callable[[], Tensor]:
         torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info()[0] < GRAPH_POOL_BYTES - self.used:
+        if torch.cuda.mem_get_info()[0] < self.most_bytes - self.used:
             raise MemoryError("the card has too little free memory")
         graph = torch.cuda.CUDAGraph()
+        self.graphs.append(graph)
         before = torch.cuda.memory_reserved()
         stream = torch.cuda.current_stream()
         try:
             # Thread-local, or NCCL's watchdog thread would break the capture by querying its events.
-            with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"):
                 logits = step(inputs)
         finally:
             torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
         used = self.used + torch.cuda.memory_reserved() - before
-        if used > GRAPH_POOL_BYTES:
-            raise MemoryError(f"they need more than their {log.size_text(GRAPH_POOL_BYTES)}")
+        if used > self.most_bytes:
+            raise MemoryError(f"they need more than their {log.size_text(self.most_bytes)}")
         self.used = used
 
         def replay() -> Tensor:
@@ -54,9 +63,29 @@ class CudaRecorder:
         return replay
 
 
+def try_link_in_graph(group: Group, seconds: float) -> None:
+    """Replay an all-reduce before the weights load. Some drivers pass one that is made eagerly, and hang in a graph."""
+    recorder = CudaRecorder(TRIAL_BYTES)
+    ones = torch.ones(1024, device=group.device)
+    try:
+        replay = recorder.record(group.communicator.all_reduce, ones)
+    except (RuntimeError, MemoryError):
+        replay = None  # the first decode step fails alike, and says so
+    if not all(group.all_gather_object(bool(replay))) or not replay:
+        return
+
+    def complaint() -> str:
+        advice = group.world.links.diagnosis(nccl.last_warning())
+        return f"An all-reduce hung for {seconds:g} s inside a CUDA graph. --enforce-eager uses no graphs. {advice}"
+
+    with deadline(seconds + min(group.rank, 1), complaint), group.patiently():
+        replay()[0].item()
+
+
 class Graphs:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, most_bytes: int) -> None:
         self.group = group
+        self.most_bytes = most_bytes
         self.kind: Any = CudaRecorder if group.device.type == "cuda" else Tape
         self.failed_sizes: set[int] = set()
         group.world.graphs.add(self)
@@ -91,7 +120,7 @@ class Graphs:
     def _record(self, step: Step, fixed: Tensor, size: int) -> Tensor:
         # The first step at a size runs eagerly, which is also the warm-up. Recording then executes nothing, so
         # recurrent state advances once, and a rank that fails to record leaves no other in a collective.
-        self.recorder = self.recorder or self.kind()
+        self.recorder = self.recorder or self.kind(self.most_bytes)
         logits = self.recorder.warm_up(step, fixed)
         cause = None
         try:

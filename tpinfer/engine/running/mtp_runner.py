@@ -9,14 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tpinfer.distributed.group import Group
 from tpinfer.model.forward_context import ForwardContext
 
 
 class MtpRunner:
-    def __init__(self, model: PreTrainedModel, context: ForwardContext, hidden: Tensor) -> None:
+    def __init__(self, model: PreTrainedModel, context: ForwardContext, group: Group, hidden: Tensor) -> None:
         """`hidden` has a row for each row of a step's logits, and keeps what they were made from."""
         self.model = model
         self.context = context
+        self.group = group
         self.hidden = hidden
         #: In prefill, the embeddings and the rotation that the model's first layer was given.
         self.chunk_inputs: tuple[Tensor, Any] | None = None
@@ -30,7 +32,9 @@ class MtpRunner:
         embeddings = self.model.get_input_embeddings()(token_ids[:, None])
         rotation = self.model.get_decoder().rotary_emb(embeddings, positions[None, :, None].expand(3, -1, -1))
         hidden = self.model.mtp(embeddings, self.hidden.index_select(0, logit_rows)[:, None], rotation, self.context)
-        return self.model.get_output_embeddings()(hidden)[:, 0].argmax(-1)
+        # Only rank 0 has the logits. The others' are zeros, so they add nothing. float32 holds any token id exactly.
+        drafts = self.model.get_output_embeddings()(hidden)[:, 0].argmax(-1)
+        return self.group.communicator.all_reduce(drafts.float()).long()
 
     def _keep_chunk_inputs(self, _layer: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> None:
         self.chunk_inputs = None if self.context.is_decoding else (args[0], kwargs["position_embeddings"])

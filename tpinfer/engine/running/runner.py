@@ -1,5 +1,6 @@
 """Runs one batch through this rank's part of the model."""
 
+import itertools
 import math
 import traceback
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel
 
 from tpinfer.distributed import machine
 from tpinfer.distributed.out_of_memory import naming_out_of_memory
-from tpinfer.engine.running.graphs import CudaRecorder, Graphs, Step
+from tpinfer.engine.running.graphs import Graphs, Step
 from tpinfer.engine.running.mtp_runner import MtpRunner
 from tpinfer.engine.running.rehearsal import REHEARSAL_TOKENS, Rehearsal
 from tpinfer.engine.scheduling.batches import CacheUpdate, Chunk, DecodeBatch, DecodeToken, PrefillBatch
@@ -29,7 +30,8 @@ from tpinfer.model.forward_context import ForwardContext, PrefillLayout, Span
 from tpinfer.model.load import weight_bytes
 from tpinfer.model.patching.prepare import prepare_model
 from tpinfer.model.patching.stage import StageForward
-from tpinfer.options.step_limits import SCORED_TOKENS
+from tpinfer.options.step_limits import GRAPH_SIZES, SCORED_TOKENS
+from tpinfer.planner.memory import recording_bytes
 
 
 class Runner:
@@ -59,12 +61,13 @@ class Runner:
         prepare_model(model, self.shards, self.group.communicator, kernels, paged_context, is_for_engine=True)
         self.rehearsal = Rehearsal(self.group.communicator, self.context, self.world.device, blueprint.dtype)
 
-        self.graphs = Graphs(self.group)
-        self.head_graphs = Graphs(self.group)
-        self.draft_graphs = Graphs(self.group)
-        most_tokens = max(self.cache.spec.most_decoded_tokens + SCORED_TOKENS, *CudaRecorder.sizes)
+        graph_bytes = recording_bytes(blueprint, self.cache.spec, setup.target.cuda)
+        self.graphs = Graphs(self.group, graph_bytes)
+        self.head_graphs = Graphs(self.group, graph_bytes)
+        self.draft_graphs = Graphs(self.group, graph_bytes)
+        most_tokens = max(self.cache.spec.most_decoded_tokens + SCORED_TOKENS, *GRAPH_SIZES)
         if blueprint.options.speculate == "mtp":
-            self.mtp = MtpRunner(model, self.context, self._zeros(most_tokens, blueprint.hidden_size))
+            self.mtp = MtpRunner(model, self.context, self.group, self._zeros(most_tokens, blueprint.hidden_size))
         self.stage: StageForward | None = None
         if self.part.layers is not None:
             self.stage = StageForward(model, model.get_submodule(blueprint.layer_list), self.part.layers)
@@ -114,6 +117,15 @@ class Runner:
         with naming_out_of_memory("prefill", "--max-num-batched-tokens", self.world):
             self._prefill(batch.chunks, [], hidden)
         self.update_cache(CacheUpdate(0, freed_rows=(0,)))
+
+    @torch.inference_mode()
+    def take_pool(self, num_tokens: int, use_graphs: bool) -> None:
+        """Allocate the pool, and decode a token of padding. The first request then has little left to compile."""
+        self.update_cache(CacheUpdate(self.cache.spec.num_pages(num_tokens)))
+        if self.cache.spec.is_paged:
+            padding = self._padding_fields()
+            self._repeat(self.graphs, self.decode_step, _as_columns([padding]), padding, use_graphs)
+        self.group.wait(torch.cuda.synchronize)
 
     # Prefill
 
@@ -187,12 +199,12 @@ class Runner:
         """Run each sequence's latest token and its drafts. The result has a row for each."""
         if hidden is not None:
             self.received[: len(hidden)] = hidden
+        self.cache.write_page_tables({token.row: token.pages for token in batch.tokens})
         inputs = _as_columns([self._fields(token) for token in batch.tokens])
         return self._repeat(self.graphs, self.decode_step, inputs, self._padding_fields(), use_graphs)
 
     def _fields(self, token: DecodeToken) -> tuple[int, ...]:
         """Return the token's column of a step's inputs: its id, its position, and its part of a `Paging`."""
-        self.cache.write_page_table(token.row, token.pages)
         length = self.cache.spec.num_local(token.length)
         slot = self.cache.slot(token.pages, token.length - 1)
         return token.token_id, token.position, token.row, length, slot, token.state_row, token.depth
@@ -219,6 +231,7 @@ class Runner:
     @torch.inference_mode()
     def draft(self, tokens: list[DecodeToken], logit_rows: list[int], use_graphs: bool) -> list[int]:
         """Return the drafting head's guess at what follows each token, which was drawn from that row of the logits."""
+        self.cache.write_page_tables({token.row: token.pages for token in tokens})
         inputs = _as_columns([(*self._fields(token), row) for token, row in zip(tokens, logit_rows)])
         drafts = self._repeat(self.draft_graphs, self._draft_step, inputs, (*self._padding_fields(), 0), use_graphs)
         return self.group.wait(drafts.tolist)
@@ -269,7 +282,8 @@ def _logit_tokens(chunks: Sequence[Chunk]) -> list[int]:
 
 def _as_columns(tokens: list[tuple[int, ...]]) -> Tensor:
     """Return [fields, batch] on the host."""
-    return torch.from_numpy(np.array(tokens, np.int64).T.copy())
+    values = np.fromiter(itertools.chain.from_iterable(tokens), np.int64)
+    return torch.from_numpy(values.reshape(len(tokens), -1).T.copy())
 
 
 def _without_tensors(error: Exception) -> Exception:

@@ -1,8 +1,10 @@
 """Brings a rank from its settings to a runner that is ready for its first batch."""
 
 from tpinfer import log
+from tpinfer.distributed.watchdog import JOIN_SECONDS
 from tpinfer.engine.loading import choose_kernels, load_weights
 from tpinfer.engine.request import Request
+from tpinfer.engine.running.graphs import try_link_in_graph
 from tpinfer.engine.running.pixels import PixelFeed
 from tpinfer.engine.running.runner import Runner
 from tpinfer.engine.running.stock_runner import StockRunner
@@ -20,6 +22,8 @@ def start_decoding(setup: Setup, request: Request) -> PixelFeed | None:
 
 
 def start_runner(setup: Setup) -> Runner:
+    if setup.target.cuda and setup.layout.tp > 1 and not setup.options.enforce_eager:
+        try_link_in_graph(setup.stage_group, setup.model_options.timeout or JOIN_SECONDS)
     model = load_weights(setup)
     log.lap("Loading the weights")
     runner_type = StockRunner if setup.blueprint.paging_obstacle else Runner

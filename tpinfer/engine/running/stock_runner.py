@@ -16,6 +16,7 @@ from tpinfer.engine.scheduling.batches import CacheUpdate, Chunk, DecodeBatch
 from tpinfer.engine.setup import Setup
 from tpinfer.families.encoder import Encoder
 from tpinfer.kernels import Kernels
+from tpinfer.kernels.attention import without_cudnn
 from tpinfer.model.coupling import internals
 
 
@@ -80,7 +81,8 @@ class StockRunner(Runner):
         model = self.family.encoder.language_model(self.model)
         if hasattr(model.base_model, "get_rope_index"):  # otherwise the model counts them, from wherever it starts
             inputs["position_ids"] = positions
-        output = model(**inputs, cache=history.cache, use_cache=True, logits_to_keep=max(1, num_logits))
+        with without_cudnn():
+            output = model(**inputs, cache=history.cache, use_cache=True, logits_to_keep=max(1, num_logits))
         history.cache = output.cache
         return output.logits[0, output.logits.shape[1] - num_logits :]
 

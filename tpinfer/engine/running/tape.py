@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 from tpinfer.kernels import native
 from tpinfer.log import size_text
-from tpinfer.planner.memory import TAPE_BYTES
 
 #: Calls that let values decide what Python does next, or the shape of a result.
 READS = {
@@ -36,8 +35,9 @@ class Tape(TorchFunctionMode):
     #: In a batch the kernels take longer and Python does not, and padding would be real work.
     sizes = (1,)
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
         super().__init__()
+        self.most_bytes = most_bytes
         self.calls: list[Any] = []
         self.runs: list[Callable[[], object]] = []
         self.buffers: list[Tensor] = []  # native calls hold their addresses
@@ -84,8 +84,8 @@ class Tape(TorchFunctionMode):
             self.held_bytes += sum(output.nbytes for output in outputs)
             if name not in ALLOCATIONS:
                 self.calls.append(_into(outputs, name, call))
-            if self.held_bytes > TAPE_BYTES:
-                self.failure = f"a step's buffers take more than {size_text(TAPE_BYTES)}"
+            if self.held_bytes > self.most_bytes:
+                self.failure = f"a step's buffers take more than {size_text(self.most_bytes)}"
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:

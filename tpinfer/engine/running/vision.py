@@ -25,6 +25,7 @@ from tpinfer.engine.scheduling.sequence import RequestId, Sequence
 from tpinfer.errors import TpinferError, reading
 from tpinfer.families.base import Family
 from tpinfer.families.prompt import Prompt
+from tpinfer.kernels.attention import without_cudnn
 from tpinfer.media.damage import DamagedFrames
 
 #: Batches that each rank may have ahead of it before no more prompts are started: one to encode and one to decode.
@@ -192,7 +193,7 @@ class VisionTower:
         visual = batch.visual
         with reading(visual.media.name), naming_out_of_memory("decoding frames", "--max-pixels", world):
             pixels = pixel_feed.take()
-        with self.group.patiently(), naming_out_of_memory("the vision tower", "--max-pixels", world):
+        with self.group.patiently(), naming_out_of_memory("the vision tower", "--max-pixels", world), without_cudnn():
             features = self.encoder.encode(self.model, visual, self._on_device(pixels))
         # Some towers end each call on a video with a feature that only the video's last piece has a token for.
         if len(features) < batch.num_tokens or (len(features) > batch.num_tokens and not visual.samples):

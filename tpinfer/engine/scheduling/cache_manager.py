@@ -166,7 +166,7 @@ class CacheManager:
 
     def extend(self, sequence: Sequence, num_drafts: int = 0) -> bool:
         """Make sure of a slot for its latest token, or for one more of its drafts. False if no page is left."""
-        if len(sequence.pages) < self.pages_for(len(sequence) + num_drafts):
+        if len(sequence.pages) * self.page_size < len(sequence) + num_drafts:
             if not self._make_room(1):
                 return False
             sequence.pages += (self.pool.allocate(),)

@@ -109,7 +109,7 @@ class Scheduler:
     def accept_drafts(self, batch: Batch, sampled_rows: Container[int]) -> dict[int, RequestId]:
         """Accept each draft that equals the token just drawn from the row before it. Returns the accepted rows."""
         accepted: dict[int, RequestId] = {}
-        if not isinstance(batch, DecodeBatch):
+        if not isinstance(batch, DecodeBatch) or not self.cache.draft_rows:
             return accepted
         for row, token in enumerate(batch.tokens):
             if token.is_draft and row - 1 in sampled_rows and self._was_drawn(token):
@@ -118,7 +118,7 @@ class Scheduler:
         return accepted
 
     def release_drafts(self, batch: Batch) -> None:
-        if isinstance(batch, DecodeBatch):
+        if isinstance(batch, DecodeBatch) and self.cache.draft_rows:
             self.cache.free_draft_rows += [token.state_row for token in batch.tokens if token.is_draft]
 
     def _was_drawn(self, draft: DecodeToken) -> bool:
@@ -136,11 +136,11 @@ class Scheduler:
         for sequence in sequences:
             sequence.last_decode_step = step
             length = len(sequence)
-            draft_rows = self.cache.make_room_for_drafts(sequence)
+            draft_rows = self.cache.make_room_for_drafts(sequence) if sequence.drafts else []
             self.cache.schedule(sequence, length + len(draft_rows), self.running)
             tokens.append(DecodeToken.of(sequence, sequence.token_ids[-1], length, sequence.row))
-            for depth, (token_id, row) in enumerate(zip(sequence.drafts, draft_rows), 1):
-                tokens.append(DecodeToken.of(sequence, token_id, length + depth, row, depth))
+            for depth, row in enumerate(draft_rows, 1):
+                tokens.append(DecodeToken.of(sequence, sequence.drafts[depth - 1], length + depth, row, depth))
         return DecodeBatch(self.cache.take_update(), tuple(tokens)) if tokens else None
 
     def _decode_group(self) -> list[Sequence]:

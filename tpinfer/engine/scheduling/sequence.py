@@ -135,7 +135,7 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_prompt_tokens <= self.num_computed_tokens == len(self) - 1
+        return self.num_prompt_tokens <= self.num_computed_tokens == len(self.token_ids) - 1
 
     @property
     def is_prefilling(self) -> bool:

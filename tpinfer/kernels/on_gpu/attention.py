@@ -14,22 +14,35 @@ def cached_tile(pointers, mask, FORMAT: tl.constexpr, DTYPE: tl.constexpr):  # t
     return tile
 
 
-@triton.jit(do_not_specialize=["table_width"])
-def attend_part(  # type: ignore[no-untyped-def]
-    q, keys, values, page_tables, rows, lengths, outs, masses, slots, table_width, scale, PAGE: tl.constexpr,
-    GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    FORMAT: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
-):  # fmt: skip
-    """One KV head's queries over one part of a sequence's context. Parts keep a GPU busy at a batch of one."""
-    row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    parts = tl.num_programs(2)
-    page_table = page_tables + tl.load(rows + row) * table_width
-    end = tl.load(lengths + row)
-    first = end * 0
+@triton.jit
+def divide(lengths, batch, shares, WINDOW: tl.constexpr, BS: tl.constexpr, BB: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Return the tokens in a share, which is whole blocks of BS, and the number of parts that each sequence has."""
+    sequences = tl.arange(0, BB)
+    seen = tl.load(lengths + sequences, mask=sequences < batch, other=0).to(tl.int32)
     if WINDOW > 0:
-        first = tl.maximum(first, end - WINDOW)
-    share = (end - first + parts * BS - 1) // (parts * BS) * BS
-    first += part * share
+        seen = tl.minimum(seen, WINDOW)
+    share = tl.maximum((tl.sum((seen + BS - 1) // BS, 0) + shares - 1) // shares, 1) * BS
+    return share, (seen + share - 1) // share
+
+
+@triton.jit(do_not_specialize=["table_width", "batch", "shares"])
+def attend_part(  # type: ignore[no-untyped-def]
+    q, keys, values, page_tables, rows, lengths, outs, masses, slots, table_width, scale, batch, shares,
+    PAGE: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    FORMAT: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr, BB: tl.constexpr,
+):  # fmt: skip
+    """One KV head's queries over one part of a sequence's context. A long sequence has more parts than a short one."""
+    part, head = tl.program_id(0), tl.program_id(1)
+    share, parts = divide(lengths, batch, shares, WINDOW, BS, BB)
+    is_before = tl.cumsum(parts, 0) <= part
+    row = tl.sum(is_before.to(tl.int32), 0)
+    if row >= batch:  # the grid allows for the most parts
+        return
+    page_table = page_tables + tl.load(rows + row) * table_width
+    end = tl.load(lengths + row).to(tl.int32)
+    first = (part - tl.sum(tl.where(is_before, parts, 0), 0)) * share
+    if WINDOW > 0:
+        first += tl.maximum(end - WINDOW, 0)
     end = tl.minimum(end, first + share)
 
     gs, ds = tl.arange(0, BG), tl.arange(0, BD)
@@ -53,24 +66,35 @@ def attend_part(  # type: ignore[no-untyped-def]
         v = cached_tile(values + at, mask, FORMAT, q.dtype.element_ty)
         out = out * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         top, mass = higher, mass * fade + tl.sum(weights, 1)
-    mass = tl.maximum(mass, 1e-30)  # a part may be empty
-    tl.store(outs + (heads * parts + part)[:, None] * DIM + ds[None, :], out / mass[:, None], mask=own)
-    tl.store(masses + heads * parts + part, top + tl.log(mass), mask=gs < GROUP)
+    places = (part * tl.num_programs(1) + head) * GROUP + gs
+    tl.store(outs + places[:, None] * DIM + ds[None, :], out / mass[:, None], mask=own)
+    tl.store(masses + places, top + tl.log(mass), mask=gs < GROUP)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["shares"])
 def merge_parts(  # type: ignore[no-untyped-def]
-    outs, masses, y, log_sum_exp, DIM: tl.constexpr, PARTS: tl.constexpr, BD: tl.constexpr
+    outs, masses, lengths, y, log_sum_exp, shares,
+    WINDOW: tl.constexpr, BS: tl.constexpr, BB: tl.constexpr, DIM: tl.constexpr, BP: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
-    head, ds = tl.program_id(0), tl.program_id(1) * BD + tl.arange(0, BD)
-    parts = head * PARTS + tl.arange(0, PARTS)
-    mass = tl.load(masses + parts)
-    weights = tl.exp(mass - tl.max(mass, 0))
-    each = tl.load(outs + parts[:, None] * DIM + ds[None, :], mask=(ds < DIM)[None, :], other=0.0)
-    out = tl.sum(each * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(y + head * DIM + ds, out.to(y.dtype.element_ty), mask=ds < DIM)
+    """Weigh one head's parts by their log-sum-exp. A sequence with no tokens has no parts, and gives zeros."""
+    row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    ds = tl.program_id(2) * BD + tl.arange(0, BD)
+    _, parts = divide(lengths, tl.num_programs(0), shares, WINDOW, BS, BB)
+    first = tl.sum(tl.where(tl.arange(0, BB) < row, parts, 0), 0)
+    end = tl.sum(tl.where(tl.arange(0, BB) <= row, parts, 0), 0)
+    top, total, out = tl.full((), -1e30, tl.float32), tl.full((), 1e-30, tl.float32), tl.zeros((BD,), tl.float32)
+    for start in range(first, end, BP):
+        ps = start + tl.arange(0, BP)
+        mass = tl.load(masses + ps * heads + head, mask=ps < end, other=-1e30)
+        mask = (ps < end)[:, None] & (ds < DIM)[None, :]
+        each = tl.load(outs + (ps * heads + head)[:, None] * DIM + ds[None, :], mask=mask, other=0.0)
+        higher = tl.maximum(top, tl.max(mass, 0))
+        weights, fade = tl.exp(mass - higher), tl.exp(top - higher)
+        out = out * fade + tl.sum(each * weights[:, None], 0)
+        top, total = higher, total * fade + tl.sum(weights, 0)
+    tl.store(y + (row * heads + head) * DIM + ds, (out / total).to(y.dtype.element_ty), mask=ds < DIM)
     if log_sum_exp is not None:
-        tl.store(log_sum_exp + head, tl.max(mass, 0) + tl.log(tl.sum(weights, 0)), mask=tl.program_id(1) == 0)
+        tl.store(log_sum_exp + row * heads + head, top + tl.log(total), mask=tl.program_id(2) == 0)
 
 
 @triton.jit

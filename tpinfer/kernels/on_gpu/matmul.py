@@ -7,10 +7,6 @@ PLAIN, FP8, INT4, INT8 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.c
 #: As an int32: a float32's sign, and the seven bits after the top four of its exponent.
 FP8_BITS = tl.constexpr(0x87F00000 - 2**32)
 
-#: How `grouped_matmul` finds a program's rows.
-DENSE = tl.constexpr(0)  # consecutive rows, and one matrix
-SORTED = tl.constexpr(1)  # a block of the pairs that chose one expert
-
 
 @triton.jit
 def from_fp8(byte):  # type: ignore[no-untyped-def]
@@ -61,31 +57,32 @@ def add_tile_product(  # type: ignore[no-untyped-def]
     return total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "experts"], do_not_specialize_on_alignment=["bounds"])
 def grouped_matmul(  # type: ignore[no-untyped-def]
-    x, w, scales, zeros, column_groups, y, order, ends, routing_weights, count, N, K, groups, phase, part_rows,
-    MODE: tl.constexpr, GATED: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr, LANES: tl.constexpr,
+    x, w, scales, zeros, column_groups, y, order, bounds, routing_weights,
+    count, experts, N, K, groups, phase, part_rows,
+    GATED: tl.constexpr, TOP_K: tl.constexpr, LANES: tl.constexpr,
     FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr, ONE_GROUP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """y[p] = x[p // TOP_K] W[expert of p]^T for `count` pairs p.
+    """y[p] = x[p // TOP_K] W[expert of p]^T for `count` pairs p. With no `order` there is one W.
 
     GATED: W holds N gate rows and then N up rows, and y is silu(gate) * up. Otherwise an expert's result is
-    multiplied by routing_weights[p]. SORTED: `order` lists the pairs by expert, and expert e's end at ends[e].
+    multiplied by routing_weights[p]. `order` lists the pairs by expert, and expert e's begin at bounds[e].
     """
     block, lanes = tl.program_id(0), tl.arange(0, BM)
-    if MODE == DENSE:
+    if order is None:
         expert = block * 0
         pairs = block * BM + lanes
         live = pairs < count
     else:
         each = tl.arange(0, LANES)
-        stops = tl.load(ends + each, mask=each < EXPERTS, other=count)
-        starts = tl.load(ends + each - 1, mask=(each > 0) & (each <= EXPERTS), other=0)
-        blocks = tl.where(each < EXPERTS, (stops - starts + BM - 1) // BM, 0)
+        starts = tl.load(bounds + each, mask=each < experts, other=0)
+        stops = tl.load(bounds + each + 1, mask=each < experts, other=0)
+        blocks = (stops - starts + BM - 1) // BM
         reached = tl.cumsum(blocks, 0)
         expert = tl.sum((reached <= block).to(tl.int32), 0)
-        if expert >= EXPERTS:  # the grid allows for the worst routing
+        if expert >= experts:  # the grid allows for the worst routing
             return
         at = tl.sum(tl.where(each == expert, starts + (block - reached + blocks) * BM, 0), 0) + lanes
         live = at < tl.sum(tl.where(each == expert, stops, 0), 0)
@@ -108,7 +105,7 @@ def grouped_matmul(  # type: ignore[no-untyped-def]
             )  # fmt: skip
     if GATED:
         first = first / (1.0 + tl.exp(-first)) * second
-    elif MODE != DENSE:
+    elif order is not None:
         first = first * tl.load(routing_weights + pairs, mask=live, other=0.0).to(tl.float32)[:, None]
     tl.store(
         y + (pairs * N)[:, None] + ns[None, :], first.to(y.dtype.element_ty), mask=live[:, None] & (ns < N)[None, :]

@@ -39,7 +39,7 @@ def prepare_model(
     sharded_layers.resize_modules(model, shards)
     sharded_layers.count_biases_once(model, shards, tp.rank)
     fused_layers.use_weight_kernels(model, kernels, every_linear=fuse)
-    sharded_layers.join_ranks(model, shards, tp)  # after the kernels, since it wraps their forwards
+    sharded_layers.join_ranks(model, shards, tp, is_for_engine)  # after the kernels, since it wraps their forwards
     if context is not None:
         internals.set_attention(model.config.get_text_config(), attention.IMPLEMENTATION)
         for shard in shards:

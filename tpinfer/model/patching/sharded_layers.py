@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
@@ -13,7 +12,7 @@ from transformers import PreTrainedModel
 from tpinfer.distributed.communicator import Communicator
 from tpinfer.kernels import Weight
 from tpinfer.model.layers import KINDS
-from tpinfer.model.partition import Shard
+from tpinfer.model.partition import Shard, split
 
 
 def resize_modules(model: PreTrainedModel, shards: Sequence[Shard]) -> None:
@@ -35,8 +34,11 @@ def count_biases_once(model: PreTrainedModel, shards: Sequence[Shard], rank: int
             bias.zero_()
 
 
-def join_ranks(model: PreTrainedModel, shards: Sequence[Shard], tp: Communicator) -> None:
-    """End each block in one all-reduce, which it may share with its neighbour."""
+def join_ranks(model: PreTrainedModel, shards: Sequence[Shard], tp: Communicator, is_for_engine: bool) -> None:
+    """End each block in one all-reduce, which it may share with its neighbour.
+
+    The engine samples on rank 0, so only that rank gets the logits. Stock `generate` needs them on every rank.
+    """
     if tp.size == 1:
         return
     for shard in shards:
@@ -49,7 +51,7 @@ def join_ranks(model: PreTrainedModel, shards: Sequence[Shard], tp: Communicator
             module.padding_idx = None
             module.forward = _embedding(module.forward, shard.units, tp)
         else:
-            module.forward = _head(module.forward, shard.units, shard.block.units, tp)
+            module.forward = _head(module.forward, shard.block.units, tp, everywhere=not is_for_engine)
     model.generate = _agreeing(model, tp)
 
 
@@ -66,10 +68,10 @@ def _embedding(forward: Callable[[Tensor], Tensor], held_ids: range, tp: Communi
 
 
 def _head(
-    forward: Callable[[Tensor], Tensor], held_ids: range, size: int, tp: Communicator
+    forward: Callable[[Tensor], Tensor], vocab_size: int, tp: Communicator, everywhere: bool
 ) -> Callable[[Tensor], Tensor]:
-    # A sum of zero-padded slices, since all-gather needs equal sizes and the vocabulary need not divide.
-    return lambda hidden: tp.all_reduce(F.pad(forward(hidden), (held_ids.start, size - held_ids.stop)))
+    widths = [len(split(vocab_size, tp.size, rank)) for rank in range(tp.size)]
+    return lambda hidden: tp.join_columns(forward(hidden), widths, everywhere)
 
 
 class _RankZeroDraws(TorchFunctionMode):
