@@ -56,14 +56,12 @@ def measure(command, env=None, watch_memory=False, codes=(0,)):
     return Measured(json.loads(lines[-1]), started, seconds, [peak for _, peak in sorted(peaks.items())])
 
 
+def table_text(header, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
 def table(header, rows):
-    print(
-        "",
-        *(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)),
-        "",
-        sep="\n",
-        flush=True,
-    )
+    print(f"\n{table_text(header, rows)}\n", flush=True)
 
 
 def mib(count):

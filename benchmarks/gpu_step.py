@@ -1,82 +1,63 @@
-"""What can be counted of the GPU's decode step with no GPU, on a simulated 3090: python -m benchmarks.gpu_step
+"""What can be counted of the GPU's work with no GPU, on simulated cards: python -m benchmarks.gpu_step [BASELINE]
 
-The operations that the 30B's step launches, and the machine instructions for each weight in its experts' inner loops.
+The counts are at the widths of Qwen3-VL-30B-A3B and Qwen3.5-35B-A3B. The host's time is set beside an earlier commit's.
 """
 
-import re
+import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
-import torch
-
+from benchmarks.common import on_ranks as command_on_ranks
 from benchmarks.common import table
-from tests.card.counting import operations_in_a_step
+from benchmarks.engine import Bench
+from tests.card import counting
 from tests.simulator import environment
-from tests.support import standins
+from tests.support import clips, standins
 from tests.support.ranks import on_ranks
-from tpinfer import kernels
-from tpinfer.kernels.weights import STORED_DTYPES, Packing, Weight
 
-FORMS = {"bfloat16": None, "FP8": Packing("fp8", 32, 128), "Int4": Packing("int4", 1, 128)}
-#: The 30B's gate and up rows on one of eight ranks.
-SHAPE = (128, 192, 2048)
+CARDS = ("turing", "3090", "h100")
+HOST_TIME = Path(__file__).with_name("host_time.py")
 
 
-def weight(shape, packing):
-    if packing is None:
-        return Weight(torch.empty(shape, dtype=torch.bfloat16, device="cuda"))
-    experts, rows, columns = shape
-    data = torch.empty(
-        experts, rows, columns // packing.per_element, dtype=STORED_DTYPES[packing.format], device="cuda"
-    )
-    return Weight(data, torch.empty(experts, rows // packing.row_block, -(-columns // 128), device="cuda"), packing)
+def column(card, model, picture):
+    [counts] = on_ranks(1, counting.kernel_counts, env=environment(card, 1, runs_kernels=0))
+    step = on_ranks(2, counting.recorded_step, model, 256, env=environment(card, 2, runs_kernels=0))[0]
+    [(open_to_cudnn, _)] = on_ranks(1, counting.attention_open_to_cudnn, model, picture, env=environment(card, 1))
+    launches, reads = map(max, zip(*counts["launches and reads"]))
+    ratios = counts.get("instructions", {})
+    return {
+        "Bytes of registers spilled": max(counts["spilled bytes"].values()),
+        "Launches and host reads in a chunk's experts": f"{launches}, {reads}",
+        "Longest attention program, over an even share": f"{max(counts['attention shares']):.2f}",
+        "Times that each shard of the logits is sent": f"{step.logit_shards:g}",
+        **{
+            f"Packed prefill's instructions over floats', {name}": f"{ratios[name]:.1f}" if ratios else "-"
+            for name in counting.WIDTHS
+        },
+        "Operations in the graph for 256 sequences, in two layers": step.operations,
+        "Attention calls that could go to cuDNN": open_to_cudnn,
+    }
 
 
-def inner_loop(sass):
-    """The instructions in the longest loop."""
-    lines = sass.splitlines()
-    labels = {line.rstrip(":"): number for number, line in enumerate(lines) if line.endswith(":")}
-    branches = [(number, re.search(r"BRA (\w+)", line)) for number, line in enumerate(lines)]
-    loops = [lines[labels[found[1]] : number + 1] for number, found in branches if found and labels[found[1]] < number]
-    return max(sum(not line.endswith(":") for line in loop) for loop in loops)
-
-
-def count():
-    from tpinfer.kernels.on_gpu.matmul import grouped_matmul
-    from tpinfer.kernels.on_gpu.matvec import matvec
-
-    fast, _ = kernels.select(torch.device("cuda", 0), torch.bfloat16)
-    counts, launches = {}, []
-    for kernel in (matvec, grouped_matmul):
-        kernel.run = lambda *args, run=kernel.run, **named: launches.append((named, run(*args, **named)))
-    for form, packing in FORMS.items():
-        experts = fast.experts(weight(SHAPE, packing), weight((128, 2048, 96), packing))
-        for tokens in (1, 32):
-            x, ids = torch.empty(tokens, 2048).bfloat16().cuda(), torch.zeros(tokens, 8).long().cuda()
-            launches.clear()
-            experts(x, ids, ids.bfloat16())
-            named, compiled = launches[0]
-            weights = named["BR"] * named["BW"] * named["PER_WORD"] if tokens == 1 else 2 * named["BN"] * named["BK"]
-            counts[form, tokens] = inner_loop(compiled.asm["sass"]) * 32 * compiled.metadata.num_warps / weights
-    return counts
+def host_times(folder, model, baseline):
+    bench = Bench(folder, baseline, rounds=5)
+    rounds = [[run.result for run in bench.both(command_on_ranks(1, HOST_TIME, model))] for _ in range(bench.rounds)]
+    rows = [
+        [name, *(f"{1000 * median(run[key] for run in runs):.1f}" for key in ("between", "during"))]
+        for name, runs in zip(bench.versions, zip(*rounds))
+    ]
+    table(["the host at 256 sequences, ms", "between steps", "while the card computes"], rows)
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:  # its layers, heads and experts, at small widths
-        model = standins.write(Path(folder), *standins.qwen3_vl_moe(num_hidden_layers=48))
-        operations, sums = on_ranks(2, operations_in_a_step, model, env=environment("3090", 2, runs_kernels=0))[0]
-    print(f"A step of 48 layers on several ranks: {operations} operations, of which {sums} are all-reduces.")
-    [counts] = on_ranks(1, count, env=environment("3090", 1, runs_kernels=0))
-    table(
-        ["", "one token", "over bfloat16", "32 tokens", "over bfloat16"],
-        [
-            [
-                form,
-                *(f"{own:.1f}" for n in (1, 32) for own in (counts[form, n], counts[form, n] / counts["bfloat16", n])),
-            ]
-            for form in FORMS
-        ],
-    )
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        model = standins.write(folder / "model", *standins.qwen3_vl_moe())
+        clips.noise(96, 96, 0).save(folder / "picture.png")
+        columns = [column(card, model, str(folder / "picture.png")) for card in CARDS]
+        table(["", *CARDS], [[label, *(column[label] for column in columns)] for label in columns[0]])
+        host_times(folder, model, sys.argv[1] if sys.argv[1:] else "00007bc")
 
 
 if __name__ == "__main__":

@@ -12,14 +12,6 @@ from safetensors.torch import save_file
 from tests.support import standins
 
 TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
-GPTQ_SETTINGS = {
-    "quant_method": "gptq",
-    "bits": 4,
-    "group_size": 128,
-    "sym": True,
-    "desc_act": False,
-    "dynamic": {"-:.*attn.*": {}, "-:.*visual.*": {}},
-}
 
 
 def qwen3_vl_30b(layers, vision_layers=27, vocabulary=151_936, **more):
@@ -46,11 +38,8 @@ def write(folder, config, processor):
     return standins.write(folder, config, processor, torch.bfloat16)
 
 
-def write_sharded(folder, config, processor, device, int4=False):
-    """Write a checkpoint too large to build in memory, with a file for each layer.
-
-    With `int4`, its routed experts are in GPTQ's format, as Qwen releases them.
-    """
+def write_sharded(folder, config, processor, device):
+    """Write a checkpoint too large to build in memory, with a file for each layer."""
     with torch.device("meta"):
         model = standins.auto_class(config).from_config(config, dtype=torch.bfloat16)
     shapes_by_file = defaultdict(dict)
@@ -64,8 +53,6 @@ def write_sharded(folder, config, processor, device, int4=False):
             for name, shape in shapes_by_file[file].items()
         }
         standins.randomise(tensors.items(), seed)
-        if int4:
-            tensors = _with_int4_experts(tensors)
         save_file({name: tensor.cpu() for name, tensor in tensors.items()}, folder / file)
         return dict.fromkeys(tensors, file)
 
@@ -77,28 +64,4 @@ def write_sharded(folder, config, processor, device, int4=False):
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     processor.save_pretrained(folder)
-    if int4:
-        standins.edit_json(folder / "config.json", quantization_config=GPTQ_SETTINGS)
     return folder
-
-
-def _with_int4_experts(tensors):
-    """Replace the experts' floats by random 4-bit values of about the same size."""
-    packed = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
-    for name, fused in tensors.items():
-        if name in packed:
-            continue
-        module, _, projection = name.rpartition(".")
-        projections = ("gate_proj", "up_proj") if projection == "gate_up_proj" else ("down_proj",)
-        experts, rows, columns = fused.shape
-        rows, groups = rows // len(projections), columns // GPTQ_SETTINGS["group_size"]
-        for projection in projections:
-            shape = (experts, columns // 8, rows)
-            words = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=fused.device)
-            words |= 0x11111111  # odd levels only, from -7 to 7, so that their mean is zero
-            for expert, expert_words in enumerate(words.cpu()):
-                stem = f"{module}.{expert}.{projection}"
-                packed[f"{stem}.qweight"] = expert_words.clone()
-                packed[f"{stem}.scales"] = torch.full((groups, rows), columns**-0.5 / 4.6, dtype=torch.float16)
-                packed[f"{stem}.qzeros"] = torch.full((groups, rows // 8), 0x77777777, dtype=torch.int32)
-    return packed

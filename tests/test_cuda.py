@@ -26,7 +26,7 @@ CARDS = {
 def test_kernels_match_their_references(dtype):
     kernels, cause = select(torch.device("cuda"), dtype)
     assert cause is None
-    for form in (None, "fp8", "int4", "int8 zeros", "int4 zeros reordered"):
+    for form in (None, "fp8", "int4", "int8 zeros", "int4 zeros reordered", "int4 zeros aligned", "fp4 sixteens"):
         cases.check_experts(kernels, dtype, form, "cuda", token_counts=(1, 9, 600))
         cases.check_linear(kernels, dtype, form, "cuda", token_counts=(1, 270))
     cases.check_decode_step(kernels, dtype, "cuda")

@@ -3,6 +3,7 @@
 No value is read, so the card need not run its kernels. `benchmarks/gpu_step.py` prints these counts.
 """
 
+import math
 import re
 import subprocess
 import tempfile
@@ -24,7 +25,7 @@ from tpinfer.kernels.attention import Attending
 from tpinfer.kernels.reference import DeltaTokens
 from tpinfer.kernels.weights import STORED_DTYPES, Packing, Weight
 
-FORMS = {"floats": None, "FP8": Packing("fp8", 32, 128), "Int4": Packing("int4", 1, 32)}
+FORMS = {"floats": None, "FP8": Packing("fp8", 32, 128), "Int4": Packing("int4", 1, 64), "FP4": Packing("fp4", 1, 16)}
 CHUNK, TOP_K, HIDDEN = 2048, 8, 2048
 
 
@@ -55,8 +56,11 @@ def empty_weight(shape, packing, dtype):
         return Weight(torch.empty(shape, dtype=dtype, device="cuda"))
     *lead, rows, columns = shape
     data = torch.empty(*lead, rows, columns // packing.per_element, dtype=STORED_DTYPES[packing.format], device="cuda")
-    scales = torch.empty(*lead, rows // packing.row_block, -(-columns // packing.group), device="cuda")
-    return Weight(data, scales, packing)
+    grid = (*lead, rows // packing.row_block, -(-columns // packing.group))
+    scales = torch.empty(grid, dtype=packing.scale_dtype, device="cuda")
+    zeros = torch.empty(grid, dtype=torch.int8, device="cuda") if packing.format == "int4" else None
+    row_scales = torch.empty(*lead, rows, 1, device="cuda") if packing.format == "fp4" else None
+    return Weight(data, scales, packing, zeros, row_scales=row_scales)
 
 
 def expert_layer(widths, packing):
@@ -145,7 +149,7 @@ def prefill_instructions(name, form):
     for kernel, grid, arguments in launches:
         threads = 32 * kernel.metadata.num_warps
         if kernel.name == "unpack" and arguments["K"] == HIDDEN:
-            total += len(_instructions(kernel)) * threads * grid[0] * grid[1]
+            total += len(_instructions(kernel)) * threads * math.prod(grid)
         elif kernel.name == "grouped_matmul" and arguments["GATED"]:
             pairs = arguments["bounds"].cpu()[: arguments["experts"] + 1].diff()
             programs = int((pairs / arguments["BM"]).ceil().sum()) * grid[1]
@@ -198,7 +202,7 @@ def recorded_step(folder, sequences=1):
     from tests.simulator import nccl
 
     given = []
-    with tpinfer.Engine(folder, dtype="bfloat16" if torch.cuda.is_bf16_supported(False) else "float16") as engine:
+    with tpinfer.Engine(folder, dtype=card_kernels()[1], max_num_seqs=sequences) as engine:
         runner, token = engine.runner, DecodeToken(RequestId(0, 0), 5, 0, 1, (0,), 0, 0, 0)
         runner.update_cache(CacheUpdate(1))
         nccl.before_collective = lambda tensor: given.append(tensor.numel())
@@ -209,9 +213,25 @@ def recorded_step(folder, sequences=1):
         return DecodeStep(len(graph.work), len(given) // 2, given[-1] / own_logits)  # it ran, and was recorded
 
 
+def kernel_counts():
+    """Return every count that needs no model."""
+    is_turing = torch.cuda.get_device_capability() < (8, 0)
+    counts = {
+        "spilled bytes": spilled_bytes(),
+        "launches and reads": [prefill_launches(name, form) for name in WIDTHS for form in FORMS],
+        "attention shares": [most / even for most, even in map(longest_attention_program, WIDTHS)],
+    }
+    if not is_turing:  # on which cuBLAS multiplies, after the same unpacking
+        floats = {name: prefill_instructions(name, "floats") for name in WIDTHS}
+        counts["instructions"] = {
+            name: max(prefill_instructions(name, form) for form in FORMS) / floats[name] for name in WIDTHS
+        }
+    return counts
+
+
 def attention_open_to_cudnn(folder, picture):
     """Return how many attention calls torch could give to cuDNN for a picture, and how many there are."""
-    with tpinfer.Engine(folder, dtype="bfloat16", enforce_eager=True) as engine:
+    with tpinfer.Engine(folder, dtype=card_kernels()[1], enforce_eager=True, max_num_seqs=1) as engine:
         before = stream.counts.copy()
         engine.generate("What?", media=[picture], max_tokens=1)
     made = stream.counts - before

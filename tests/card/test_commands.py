@@ -122,9 +122,11 @@ def test_sampling_on_a_card_draws_what_the_cpu_does(standin):
 def test_a_server_takes_the_pool_that_the_card_has_room_for(standin, pictures):
     folder, text = standin("qwen3_vl"), {"type": "text", "text": QUESTION}
     flags = ("--gpu-memory", 1.8, "--max-num-batched-tokens", 64, "--max-num-seqs", 2, "--max-pixels", 40_000)
-    with server(2, folder, *flags, env=environment("3090", 2)) as api:
+    with server(2, folder, *flags, "--verbose", env=environment("3090", 2)) as api:
+        assert "Recorded CUDA graphs for 1 sequence" in api.job.read("err").partition("Serving")[0]
         answer = api.chat([media_part(data_url(pictures[0])), text], **GREEDY, logprobs=True)
         assert "(cuda)" in api.job.read("err") and api.health() == 200
+        assert api.job.read("err").count("Recorded CUDA graphs") == 1  # so the pool did not move
     shown = {"media": [{"path": str(pictures[0])}], "token_ids": [0] * GREEDY["max_tokens"]}
     expected = oracle.answer(folder, oracle.ask(QUESTION, pictures[0]), shown)["logprobs"]
     assert [own["logprob"] for own in answer["choices"][0]["logprobs"]["content"]] == pytest.approx(expected, abs=1e-3)

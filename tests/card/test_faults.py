@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.simulator import environment
-from tests.support import standins
+from tests.support import oracle, standins
 from tests.support.api import Api
 from tests.support.engines import GREEDY
 from tests.support.ranks import run, shell, start, until
@@ -40,7 +40,7 @@ def hang_inside(function):
     from tests.simulator import nccl, stream
 
     def hang(*_):
-        if is_inside(function):
+        if is_inside(function) and is_inside("try_link_in_graph") == (function == "try_link_in_graph"):
             nccl.hang(WARNING if os.environ["RANK"] == "1" else None)
 
     nccl.before_collective, replay = hang, stream.Graph.replay
@@ -85,6 +85,21 @@ def test_a_link_that_passes_small_messages_alone_is_found_before_loading(moe):
     outcome = job.wait(40)
     assert f"first collective hung. NCCL's last warning: {WARNING}. Try NCCL_CUMEM_HOST_ENABLE=0" in outcome.err
     assert outcome.code == 1 and "Loading" not in outcome.err
+
+
+def test_a_link_that_hangs_only_in_a_graph_is_found_before_loading(moe):
+    hang = functools.partial(hang_inside, "try_link_in_graph")
+    job = start(2, "--prompt", "Hi", "--model", moe, "--timeout", TIMEOUT, before=hang, env=environment("3090", 2))
+    outcome = job.wait(40)
+    assert "inside a CUDA graph. --enforce-eager uses no graphs" in outcome.err
+    assert outcome.code == 1 and "Loading" not in outcome.err
+
+
+def test_without_triton_the_torch_kernels_need_none(standin):
+    folder = standin("qwen3_5")
+    outcome = run(1, "--prompt", "Hi", "--model", folder, *SHORT, "--json", env=environment("3090", 1, triton_runs=0))
+    assert "slower torch kernels" in outcome.err and "Failed to find C compiler" in outcome.err
+    oracle.assert_same(outcome.json, oracle.answer(folder, oracle.ask("Hi"), outcome.json))
 
 
 def hang_at_shutdown():

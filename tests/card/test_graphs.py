@@ -1,11 +1,13 @@
+import gc
 import json
 import os
 
-from tests.card.counting import operations_in_a_step
+import tpinfer
+from tests.card.counting import recorded_step
 from tests.engine.test_speculation import with_head
 from tests.simulator import environment
 from tests.support import oracle
-from tests.support.engines import family_of
+from tests.support.engines import GREEDY, family_of
 from tests.support.ranks import on_ranks, run, until
 from tpinfer.engine.ranks.inbox import Inbox
 from tpinfer.engine.running.graphs import CudaRecorder
@@ -16,7 +18,7 @@ def fail_at_two_sequences():
 
     def failing(self, step, inputs):
         replay = record(self, step, inputs)
-        if inputs.shape[1] == 2 and os.environ["RANK"] == "1":
+        if inputs.shape[-1] == 2 and os.environ["RANK"] == "1":
             raise RuntimeError("planted")
         return replay
 
@@ -50,7 +52,7 @@ def test_a_size_that_one_rank_cannot_record_leaves_the_other_sizes_their_graphs(
 def test_a_layer_of_a_recorded_step_is_thirteen_operations_and_a_shared_expert_adds_no_sum(standin):
     env = environment("3090", 2, runs_kernels=0)
     shallow, deep, hybrid = (
-        on_ranks(2, operations_in_a_step, standin(name), env=env)[0]
+        on_ranks(2, recorded_step, standin(name), env=env)[0]
         for name in ("qwen3_vl_moe", "qwen3_vl_moe_deep", "qwen3_5_moe")
     )
     few, many, mixed = (
@@ -58,6 +60,19 @@ def test_a_layer_of_a_recorded_step_is_thirteen_operations_and_a_shared_expert_a
     )
     assert deep[0] - shallow[0] == 13 * (many - few)
     assert hybrid[1] == 2 * mixed + 2  # with the embedding's and the head's
+
+
+def outlive_another_engine(folder):
+    with tpinfer.Engine(folder) as kept:
+        with tpinfer.Engine(folder) as closed:
+            first = [engine.generate("Hi", **GREEDY).token_ids for engine in (closed, kept)]
+        gc.collect()
+        return [*first, kept.generate("Hi", **GREEDY).token_ids]
+
+
+def test_closing_one_engine_leaves_the_other_its_cublas_workspace(standin):
+    [answers] = on_ranks(1, outlive_another_engine, standin("qwen3_vl"), env=environment("3090", 1))
+    assert answers[0] == answers[1] == answers[2]
 
 
 def test_drafts_of_both_kinds_run_in_graphs_through_recurrent_layers(standin, tmp_path):

@@ -26,7 +26,10 @@ def weight(shape, form, dtype, device):
     (*lead, rows, columns), (format, *traits) = shape, form.split()
     phase = 16 if "aligned" in traits else 24  # only then can a tile on the tensor cores have one scale
     packing = Packing(format, row_block=2 if rows % 2 == 0 and format == "fp8" else 1, group=32, phase=phase)
-    scales = (torch.rand(*lead, rows // packing.row_block, (columns + phase + 31) // 32) + 0.5) / max(1, columns) ** 0.5
+    if "sixteens" in traits:
+        packing = Packing(format, row_block=1, group=16)
+    groups = -(-(columns + packing.phase) // packing.group)
+    scales = (torch.rand(*lead, rows // packing.row_block, groups) + 0.5) / max(1, columns) ** 0.5
     if format == "fp8":  # every byte but the two NaNs
         data = torch.randint(0, 127, shape, dtype=torch.uint8) | torch.randint(0, 2, shape, dtype=torch.uint8) << 7
         scales /= 100
@@ -35,6 +38,8 @@ def weight(shape, form, dtype, device):
     else:
         data, scales = torch.randint(-(2**31), 2**31, (*lead, rows, columns // 8), dtype=torch.int32), scales / 4
     more = {}
+    if format == "fp4":
+        scales, more["row_scales"] = scales.bfloat16(), (torch.rand(*lead, rows, 1) + 0.5).to(device)
     if "zeros" in traits:
         more["zeros"] = torch.randint(-8, 8, scales.shape, dtype=torch.int8, device=device)
     if "reordered" in traits:
@@ -43,16 +48,16 @@ def weight(shape, form, dtype, device):
     return Weight(data.to(device), scales.to(device), packing, **more)
 
 
-def is_int4(form):
-    return str(form).startswith("int4")
+def has_four_bits(form):
+    return str(form).startswith(("int4", "fp4"))
 
 
 def check_linear(kernels, dtype, form, device="cpu", token_counts=(1, 2, 3, 5, 12, 13, 25, 41, 270)):
     torch.manual_seed(0)
     for rows, columns in [
-        (53, 72 if is_int4(form) else 77),
+        (53, 72 if has_four_bits(form) else 77),
         (103, 304),
-        (9, 40 if is_int4(form) else 42),
+        (9, 40 if has_four_bits(form) else 42),
         (2, 16),
         (0, 16),
         (8, 0),
@@ -65,7 +70,7 @@ def check_linear(kernels, dtype, form, device="cpu", token_counts=(1, 2, 3, 5, 1
 
 def check_experts(kernels, dtype, form, device="cpu", token_counts=(1, 2, 9, 40, 600)):
     torch.manual_seed(0)
-    for hidden, width in [(40, 24) if is_int4(form) else (43, 21), (136, 80), (16, 0)]:
+    for hidden, width in [(40, 24) if has_four_bits(form) else (43, 21), (136, 80), (16, 0)]:
         gate_up, down = (
             weight((7, 2 * width, hidden), form, dtype, device),
             weight((7, hidden, width), form, dtype, device),

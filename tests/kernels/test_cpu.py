@@ -23,7 +23,9 @@ def kernels(request):
     return CpuKernels(native.library(TARGETS[request.param]))
 
 
-@pytest.mark.parametrize("form", [None, "fp8", "int4", "int8", "int4 zeros", "int8 zeros reordered", "int4 reordered"])
+@pytest.mark.parametrize(
+    "form", [None, "fp8", "int4", "int8", "int4 zeros", "int8 zeros reordered", "int4 reordered", "fp4", "fp4 sixteens"]
+)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_products_match_their_references(kernels, dtype, form):
     cases.check_linear(kernels, dtype, form)

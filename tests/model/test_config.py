@@ -18,7 +18,7 @@ from tpinfer.planner.target import Target
 
 #: The packing of a config's largest weights, or the name by which it is refused.
 RELEASED = {
-    "Gemma-4-31B-IT-NVFP4": "refused: modelopt's NVFP4",
+    "Gemma-4-31B-IT-NVFP4": "fp4",
     "Kimi-K2.5": "int4",
     "Llama-4-FP8": "fp8",
     "Qwen2-VL-AWQ": "int4",
@@ -26,9 +26,9 @@ RELEASED = {
     "Qwen3.5-35B-A3B-GPTQ-Int4": "int4",
     "Qwen3.5-397B-A17B-GPTQ-Int4": "int4",
     "Qwen3.6-35B-A3B-FP8": "fp8",
-    "Qwen3.6-35B-A3B-NVFP4": "refused: modelopt's FP8 and W4A16_NVFP4",
+    "Qwen3.6-35B-A3B-NVFP4": "fp4",
     "gemma-4-26B-A4B": "floats",
-    "gpt-oss-20b": "refused: mxfp4",
+    "gpt-oss-20b": "fp4",
 }
 FOUND = sorted(path.name for path in (ROOT.parent / "shared/models/released").glob("*"))
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -64,7 +64,7 @@ def config_only(standin, tmp_path):
     ("file", "content", "packing"),
     [
         ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}, "fp8"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "refused: modelopt's NVFP4"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4_AWQ"}}, "refused: modelopt's NVFP4_AWQ"),
         ("quantize_config.json", {"bits": 8, "group_size": 32}, "int8"),
         ("quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}, "int4"),
     ],
@@ -97,12 +97,6 @@ def test_a_setting_is_judged_by_what_it_means(settings, packing, config_only):
     with log.collecting() as notes:
         assert packing_of(config_only).startswith(packing)
     assert any("from_the_future" in note for note in notes) == ("from_the_future" in settings)
-
-
-def test_experts_that_have_no_kernel_stay_in_floats_and_that_is_said(standin):
-    blueprint = family_of(standin("gpt_oss"), quantization="fp8").blueprint
-    assert [held.is_stack for held in blueprint.holdings(ModelPart()).values() if held.packing] == [False] * 8
-    assert "but for the experts" in " ".join(blueprint.remarks())
 
 
 def test_yarn_from_overrides_equals_stock_with_that_config(standin, copy_of, pictures):

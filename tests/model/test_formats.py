@@ -131,8 +131,44 @@ def test_floats_that_are_packed_as_they_load_give_one_answer_on_any_rank_count(s
         oracle.assert_same(result, oracle.answer(floats, QUESTION, result))
 
 
-@pytest.mark.parametrize("model", ["Qwen3-VL-30B-A3B-Instruct", "reconstructed/Qwen2.5-VL-32B-Instruct"])
-def test_two_small_cards_are_offered_fp8(model, shared):
-    words = ("plan", "--model", shared(f"models/{model}"), "--gpus", 2, "--gpu-memory", 23.5, "--json")
-    assert "It fits with --quantization fp8." in run(1, *words).json["advice"]
-    assert run(1, *words, "--quantization", "fp8").json["fits"]
+def test_four_bits_at_load_have_the_same_values_on_any_rank_count_and_beat_plain_rounding(source, standin, tmp_path):
+    exact, rounded = whole_weights(source), whole_weights(source, quantization="int4")
+    changed = [name for name in exact if not torch.equal(exact[name], rounded[name])]
+    assert len(changed) == 2 and all(".experts." in name for name in changed)
+    for name in changed:
+        assert (rounded[name] - exact[name]).norm() < (quantisers.q4_0(exact[name]) - exact[name]).norm()
+    floats = shutil.copytree(source, tmp_path / "floats")
+    standins.edit_tensors(floats, lambda _: rounded)
+    [[result]] = on_ranks(3, answer_all, [(source, {"quantization": "int4"}, [QUESTION])])[0]
+    oracle.assert_same(result, oracle.answer(floats, QUESTION, result))
+    dense = family_of(standin("llama"), quantization="int4").blueprint.holdings(ModelPart())
+    formats = {(name.split(".")[3], held.packing.format) for name, held in dense.items() if held.packing}
+    assert formats == {("mlp", "int4"), ("self_attn", "fp8")}
+
+
+def test_gpt_oss_stays_packed_and_equals_transformers_own_unpacking(tmp_path):
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+    from transformers import GptOssConfig
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "hidden_size": 64, "intermediate_size": 96}
+    floats = standins.write(tmp_path / "floats", *standins.causal(GptOssConfig, **sizes, sliding_window=24))
+    packed, unpacked = shutil.copytree(floats, tmp_path / "packed"), {}
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            by_rows = tensors.pop(name).mT.contiguous()
+            values, scales = MXFP4QTensor.quantize(by_rows, 32)
+            blocks = tensors[f"{name}_blocks"] = values._quantized_data.view(*by_rows.shape[:2], -1, 16)
+            tensors[f"{name}_scales"] = scales.view(blocks.shape[:3])
+            unpacked[name] = convert_moe_packed_tensors(blocks, tensors[f"{name}_scales"], dtype=torch.float32)
+        return tensors
+
+    standins.edit_tensors(packed, pack)
+    standins.edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    standins.edit_tensors(floats, lambda tensors: tensors | unpacked)
+    assert all(held.packing for held in family_of(packed).blueprint.holdings(ModelPart()).values() if held.is_stack)
+    for [result] in on_ranks(2, answer_all, [(packed, options, [QUESTION]) for options in ({}, {"kernels": "torch"})])[
+        0
+    ]:
+        oracle.assert_same(result, oracle.answer(floats, QUESTION, result))

@@ -25,6 +25,8 @@ class Card:
     libraries: int = 100 * MIB
     #: 0 compiles Triton's kernels and does not run them, for sizes that the interpreter would take too long over.
     runs_kernels: int = 1
+    #: The most of its memory that the host will page-lock.
+    lockable: int = 2**40
     #: 0 for a machine with no compiler, on which Triton cannot build its launcher.
     triton_runs: int = 1
     #: 1 runs them in Triton's own interpreter, in place of the faster `numpy_language`.

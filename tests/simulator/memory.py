@@ -11,6 +11,8 @@ LARGE = 10 * MIB
 
 used = peak = 0
 libraries_loaded = False
+#: The sizes of the host's page-locked regions, by address.
+locked = {}
 _blocks = WeakValueDictionary()
 
 
@@ -39,6 +41,19 @@ def block_of(values):
         block = _blocks[storage._cdata] = Block(storage.nbytes())
         block.storage = storage  # so that its address is not reused while the block lives
     return block
+
+
+def lock(address, size, flags):
+    assert flags & 2, "the memory must be mapped for kernels to read it"
+    if sum(locked.values()) + size > card().lockable:
+        return 2
+    locked[address] = size
+    return 0
+
+
+def is_locked(tensor):
+    start = tensor.data_ptr()
+    return any(address <= start and start + tensor.nbytes <= address + size for address, size in locked.items())
 
 
 def free():

@@ -12,6 +12,9 @@ import torch
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
+from tests.simulator.memory import is_locked
+from tests.simulator.stream import counts
+
 BFLOAT16 = "bfloat16"  # numpy has none, so its values are held in float32
 
 
@@ -27,8 +30,8 @@ def block(values, dtype=None):
 
 
 class Pointer:
-    def __init__(self, memory, offsets, dtype):
-        self.memory, self.offsets, self.dtype = memory, offsets, dtype
+    def __init__(self, memory, offsets, dtype, is_on_host):
+        self.memory, self.offsets, self.dtype, self.is_on_host = memory, offsets, dtype, is_on_host
 
     @classmethod
     def to(cls, tensor):
@@ -39,10 +42,10 @@ class Pointer:
         else:
             memory = whole.numpy()
             element = memory.dtype
-        return cls(memory, np.int64(tensor.storage_offset()), SimpleNamespace(element_ty=element))
+        return cls(memory, np.int64(tensor.storage_offset()), SimpleNamespace(element_ty=element), is_locked(tensor))
 
     def __add__(self, offsets):
-        return Pointer(self.memory, self.offsets + np.asarray(offsets), self.dtype)
+        return Pointer(self.memory, self.offsets + np.asarray(offsets), self.dtype, self.is_on_host)
 
     def __sub__(self, offsets):
         return self + -offsets
@@ -52,6 +55,9 @@ def load(pointer, mask=True, other=0):
     offsets = np.where(mask, pointer.offsets, 0)
     assert offsets.min() >= 0, "a load from before the tensor"
     values = np.asarray(pointer.memory[offsets])
+    if pointer.is_on_host:  # threads that load the same element share one transfer
+        distinct = np.unique(offsets[np.broadcast_to(mask, offsets.shape)])
+        counts["bytes read on the host"] += distinct.size * values.itemsize
     if pointer.dtype.element_ty is BFLOAT16:
         values = (values.astype(np.uint32) << 16).view(np.float32)
     return block(np.where(mask, values, values.dtype.type(other)))

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from contextlib import contextmanager
 
 import torch
@@ -12,13 +12,15 @@ capture = None
 #: Whether work on the card will never finish, so that a host which waits for it waits for ever.
 hung = False
 replays = 0
-#: Of launches, reads by the host and attention calls.
+#: Of launches, reads by the host, attention calls and bytes that come from locked memory.
 counts = Counter()
 
 
 def launch(work, tensors):
     """Run `work`, which touches only the memory of `tensors`."""
     counts["launches"] += 1
+    if shared_buffers:
+        current.touch(tensors, writes=current is not _main)
     if capture is None:
         work()
     else:
@@ -52,8 +54,25 @@ class Event:
 class Stream:
     """cuBLAS has a workspace for each stream. torch frees it when any graph that was captured on that stream goes."""
 
-    def __init__(self):
+    def __init__(self, device=None):
         self.workspace = None
+        #: By id, the buffers that it has used, and whether it wrote them, since each other stream last waited for it.
+        self.unawaited = defaultdict(dict)
+
+    def wait_stream(self, other):
+        other.unawaited[self].clear()
+
+    def touch(self, tensors, writes):
+        """Raise if another stream may still be using one of these buffers, and either of the two writes it."""
+        for tensor in tensors:
+            key = tensor.block.storage.data_ptr()
+            if key not in shared_buffers:
+                continue
+            for other in {_main, *shared_buffers[key]} - {self}:
+                wrote = other.unawaited[self].get(key)
+                if wrote or (writes and wrote is not None):
+                    raise RuntimeError("Two streams race for a buffer")
+                self.unawaited[other][key] = writes
 
     def use_workspace(self):
         self.workspace = self.workspace or Workspace()
@@ -68,6 +87,21 @@ class Workspace:
 
 
 _default_capture_stream = Stream()
+current = _main = Stream()
+#: By address, the streams beside the main one that a buffer has been announced to.
+shared_buffers = {}
+#: What was queued, in order: "copy" for one from the host on another stream, and else a kernel's name.
+history = deque(maxlen=10_000)
+
+
+@contextmanager
+def using(stream):
+    global current
+    current = stream
+    try:
+        yield
+    finally:
+        current = _main
 
 
 class Pool:

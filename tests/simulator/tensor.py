@@ -52,6 +52,9 @@ class CardTensor(torch.Tensor):
     def data_ptr(self):
         return self.values.data_ptr()
 
+    def record_stream(self, other):
+        stream.shared_buffers[self.block.storage.data_ptr()] = [other]
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -97,6 +100,9 @@ def _one_card(func, args, kwargs):
         non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
         if stream.capture or not non_blocking:
             stream.synchronize("a copy between the host and the card")
+        if not args[1].is_cuda and memory.is_locked(args[1]):
+            stream.counts["bytes copied from the host"] += args[1].nbytes
+            stream.history.append("copy")
     elif host or len(devices) > 1:
         found = sorted({str(tensor.device) for tensor in tensors})
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {' and '.join(found)}")
@@ -119,13 +125,15 @@ def call(func, args, kwargs, index):
         index, kwargs = runtime.use(kwargs["device"]), kwargs | {"device": CPU}
     given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, CardTensor)]
     work = functools.partial(func, *_unwrap(args), **_unwrap(kwargs))
+    if name in PRODUCTS and "out" in kwargs and not card().runs_kernels:
+        work = lambda: None  # noqa: E731
     if func._schema.is_mutable:
         stream.launch(work, given)
         return _written(func, args, kwargs)
     if stream.capture is None:
         stream.counts["launches"] += name not in UNWRITTEN
         result = work()
-        return _wrap(stream.spoil(result) if name in UNWRITTEN else result, index)
+        return _wrap(stream.spoil(result) if name in UNWRITTEN and card().runs_kernels else result, index)
     return _capture(work, given, index, writes=name not in UNWRITTEN)
 
 

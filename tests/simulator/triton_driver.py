@@ -15,8 +15,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tests.simulator import numpy_language, runtime, stream
+from tests.simulator import memory, numpy_language, runtime, stream
 from tests.simulator.cards import card
+from tests.simulator.tensor import CardTensor
 
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
 #: By kernel name.
@@ -47,11 +48,14 @@ def _launch(kernel, x, y, z, queue, function, packed, metadata, enter, leave, *a
     if any(size > limit for size, limit in zip((x, y, z), MAX_GRID)):
         raise RuntimeError("Triton Error [CUDA]: invalid argument")
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    on_host = [tensor for tensor in tensors if not tensor.is_cuda and memory.is_locked(tensor)]
+    tensors = [tensor for tensor in tensors if not any(tensor is other for other in on_host)]
     if any(tensor.device != torch.device("cuda", runtime.use()) for tensor in tensors):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
     launches[kernel.__name__] += 1
+    stream.history.append(kernel.__name__)
     if card().runs_kernels:
-        values = [arg.values if isinstance(arg, torch.Tensor) else arg for arg in args]
+        values = [arg.values if isinstance(arg, CardTensor) else arg for arg in args]
         run = _interpret if card().tritons_interpreter else numpy_language.run
         stream.launch(functools.partial(run, kernel, (x, y, z), values), tensors)
     else:

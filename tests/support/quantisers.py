@@ -43,7 +43,8 @@ def write(source, packed_folder, float_folder, settings, pack):
     def pack_all(tensors):
         packed = {}
         for name, value in one_by_one(tensors).items():
-            parts, floats[name] = pack(value) if LINEAR.search(name) else ({name.rpartition(".")[2]: value}, value)
+            given = (value, name) if hasattr(pack, "takes_name") else (value,)
+            parts, floats[name] = pack(*given) if LINEAR.search(name) else ({name.rpartition(".")[2]: value}, value)
             packed |= {f"{name.rpartition('.')[0]}.{leaf}": part for leaf, part in parts.items()}
         return packed
 
@@ -56,7 +57,7 @@ def write(source, packed_folder, float_folder, settings, pack):
 def compressed_tensors(format="pack-quantized", **weights):
     import compressed_tensors.quantization as ct
     from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     args = ct.QuantizationArgs(**weights)
     scheme = ct.QuantizationScheme(targets=["Linear"], weights=args)
@@ -68,6 +69,13 @@ def compressed_tensors(format="pack-quantized", **weights):
         rows, columns = args.block_structure or {"tensor": weight.shape}.get(args.strategy, (1, args.group_size))
         blocks = weight.unflatten(1, (-1, columns or weight.shape[1])).unflatten(0, (-1, rows))
         scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+        if args.strategy == "tensor_group":
+            whole = generate_gparam(weight.min(), weight.max())
+            scale, _ = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, whole)
+            parts = compressor.compress({"weight": weight, "weight_scale": scale, "weight_global_scale": whole}, scheme)
+            # It would round its floats to bfloat16 after the second scale, so that is applied here.
+            unscaled = compressor.decompress(parts | {"weight_global_scale": None}, scheme)["weight"]
+            return parts | {"input_global_scale": torch.ones(1)}, unscaled.float() / whole
         if args.strategy == "tensor":
             scale, zero = scale.view(1), zero.view(1)
         parts = compressor.compress({"weight": weight, "weight_scale": scale, "weight_zero_point": zero}, scheme)
@@ -136,6 +144,36 @@ def awq(group_size=64):
     return settings | {"modules_to_not_convert": UNPACKED}, pack
 
 
+def q4_0(weight):
+    """The floats that llama.cpp's Q4_0 stands for: each 32 are scaled so that the largest in size is level -8."""
+    groups = weight.unflatten(-1, (-1, 32))
+    scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
+    return ((groups / scales).nan_to_num().round().clamp(-8, 7) * scales.half()).flatten(-2)
+
+
+def modelopt():
+    """With attention in FP8 and the rest in NVFP4, as NVIDIA releases Qwen's."""
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    def pack(weight, name):
+        if "self_attn" in name:
+            packed, scale = FP8QTensor.quantize(weight)
+            parts = {"weight": packed._quantized_data, "weight_scale": scale}
+            return parts, packed.dequantize(torch.float32, scale=scale)
+        packed, scale, whole = NVFP4QTensor.quantize(weight, 16)
+        parts = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": whole}
+        floats = packed.dequantize(torch.float32, scale=scale, double_scale=whole, block_sizes={-1: 16})
+        return parts | {"input_scale": torch.ones(())}, floats
+
+    pack.takes_name = True
+    in_fp4 = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    layers = {f"{layer}.self_attn.{name}_proj": {"quant_algo": "FP8"} for layer in "01" for name in "qkvo"}
+    layers |= {f"0.mlp.{name}_proj": in_fp4 for name in ("gate", "up", "down")} | {"1.mlp.experts": in_fp4}
+    listed = {f"model.language_model.layers.{name}": settings for name, settings in layers.items()}
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": listed}, pack
+
+
+FP4 = {"type": "float", "num_bits": 4}
 FP8 = {"format": "float-quantized", "type": "float", "num_bits": 8}
 TOOLS = {
     "awq": awq,
@@ -147,6 +185,13 @@ TOOLS = {
     "compressed 4 bits": lambda: compressed_tensors(num_bits=4, strategy="group", group_size=32),
     "compressed asymmetric": lambda: compressed_tensors(num_bits=4, strategy="group", group_size=128, symmetric=False),
     "compressed 8 bits": lambda: compressed_tensors(num_bits=8, strategy="channel", symmetric=False),
+    "compressed nvfp4": lambda: compressed_tensors(
+        "nvfp4-pack-quantized", **FP4, strategy="tensor_group", group_size=16, scale_dtype=torch.float8_e4m3fn
+    ),
+    "compressed mxfp4": lambda: compressed_tensors(
+        "mxfp4-pack-quantized", **FP4, strategy="group", group_size=32, scale_dtype=torch.uint8
+    ),
+    "modelopt mixed": modelopt,
     "compressed bytes": lambda: compressed_tensors("int-quantized", num_bits=8, strategy="channel"),
     "compressed fp8 tensor": lambda: compressed_tensors(**FP8, strategy="tensor"),
     "compressed fp8 channel": lambda: compressed_tensors(**FP8, strategy="channel"),

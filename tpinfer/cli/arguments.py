@@ -146,6 +146,7 @@ class PlanOptions(Options):
     """Plan"""
 
     nodes: int | None = option(parsers.count, "N", "plan for so many nodes, each with --gpus")
+    host_memory: float | None = option(parsers.gibibytes, "GIB", "plan for nodes with so much memory")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,8 @@ def main(argv: list[str] | None = None) -> int:
         return report(error)
     if arguments.reply:
         if current_place().rank == 0:
-            print(arguments.reply)
+            with suppress(BrokenPipeError):
+                print(arguments.reply, flush=True)
         return 0
     if current_place().rank and not COMMANDS[arguments.command].has_ranks:
         return 0

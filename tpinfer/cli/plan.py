@@ -43,14 +43,16 @@ from tpinfer.planner.hardware import assumed_hardware, local_hardware
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.placement import require_possible
 from tpinfer.planner.prompting import Remarks, with_conversation
-from tpinfer.planner.serving import largest_request
-from tpinfer.planner.target import Target, capped, card_limit, card_target, host_limit, host_target
+from tpinfer.planner.serving import largest_request, ordinary_request
+from tpinfer.planner.target import Target, capped, card_limit, card_target, host_limit, host_memory, host_target
 from tpinfer.speech.transcription import assumed_lines
 
 #: Planned when there is neither a prompt nor --max-model-len.
 DEFAULT_CONTEXT = 8192
 #: What a tokenizer holds for each token of its vocabulary, for when there is none to load.
 TOKENIZER_BYTES = 900
+#: By a card's label, what its driver leaves for programs.
+USABLE_GIB: dict[float, float] = {8: 7.6, 12: 11.6, 16: 15.5, 24: 23.5, 32: 31.3, 40: 39.4, 48: 44, 80: 79}
 
 
 def main(arguments: Arguments, out: TextIO) -> int:
@@ -85,10 +87,11 @@ def _of_one_job(arguments: Arguments, library: Library) -> Verdict:
         library(part)
     is_server = arguments.has_model_first or values.keys() & {*ServerOptions.names(), *ConcurrencyOptions.names()}
     max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs if is_server else question.max_num_seqs
-    case = _empty_case(values, question.options, max_num_seqs)
+    case = _empty_case(values, question.options, max_num_seqs, bool(is_server))
     if is_server and not question.turns:
         request = largest_request(case)
-        return Verdict(request.case, [request.summary()] if request.case.plan().fits else advise(request.case))
+        lines = [request.summary()] if request.case.plan().fits else advise(request.case)
+        return Verdict(request.case, lines, is_server=True)
     case = _with_turns(case, question.turns, library) if question.turns else _with_usual_context(case)
     inputs.save_frames(arguments, case.family, case.prompt)
     return Verdict(case, advise(case))
@@ -98,14 +101,17 @@ def _of_batch(arguments: Arguments, library: Library) -> Verdict:
     values = arguments.values
     shard = BatchOptions.pick(values).shard
     rows = inputs.batch_rows(arguments, which_shard(shard) if shard else (0, 1))
-    empty = _empty_case(values, RequestOptions.pick(values), ConcurrencyOptions.pick(values).max_num_seqs)
+    max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs
+    empty = _empty_case(values, RequestOptions.pick(values), max_num_seqs, has_many_jobs=True)
     empty.family.prompter.processor  # noqa: B018 (a model with no tokenizer is one error, and not one for each row)
     found = survey(rows, empty, library)
     case = found.shown or _with_usual_context(empty)
     return Verdict(case, [] if case.plan().fits else advise(case), found)
 
 
-def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs: int | None) -> Case:
+def _empty_case(
+    values: Mapping[str, Any], request: RequestOptions, max_num_seqs: int | None, has_many_jobs: bool
+) -> Case:
     model_options = ModelOptions.pick(values)
     options = EngineOptions.pick(values)
     target = _target(values)
@@ -121,7 +127,10 @@ def _empty_case(values: Mapping[str, Any], request: RequestOptions, max_num_seqs
         absent = 0 if is_loaded else TOKENIZER_BYTES * family.config.get_text_config().vocab_size
         target = replace(target, resident=machine.settled_bytes() + absent)
     case = Case(family, target, options, request, 0)
-    return replace(case, max_num_seqs=max_num_seqs or default_max_num_seqs(replace(case, request=RequestOptions())))
+    engine = replace(case, request=RequestOptions(), max_num_seqs=max_num_seqs or 0)
+    if has_many_jobs and target.offload_bytes is None:
+        engine = replace(engine, target=ordinary_request(engine).plan().target)
+    return replace(case, target=engine.target, max_num_seqs=max_num_seqs or default_max_num_seqs(engine))
 
 
 def _target(values: Mapping[str, Any]) -> Target:
@@ -138,17 +147,32 @@ def _target(values: Mapping[str, Any]) -> Target:
         """Cards that this machine lacks are taken to be like its smallest."""
         return min(card_limit(card, own) for card in ([index] if per_node <= here else range(here)))
 
+    given_host = int((PlanOptions.pick(values).host_memory or 0) * GIB)
+    memory = (given_host, given_host) if given_host else host_memory(running=1)
     if options.gpu_memory and device != "cpu":
+        _warn_of_labels(options.gpu_memory)
         target = card_target(partial(each_rank, _card_as_given), options)
-        target = replace(target, hardware=assumed_hardware(min(target.limits), options.interconnect))
+        hardware = assumed_hardware(min(target.limits), options.interconnect)
+        target = replace(target, hardware=hardware, host_bytes=given_host or None)
     elif here:
         target = card_target(partial(each_rank, card_here), options)
-        target = replace(target, hardware=local_hardware(0, options.interconnect))
+        target = replace(target, hardware=local_hardware(0, options.interconnect), host_bytes=memory[0])
     elif device == "cuda":
         raise InputError("This machine has no GPU to measure. Give the cards' size with --gpu-memory GIB.")
     else:
-        target = host_target(each_rank(lambda _, own: host_limit(per_node, 1, own), options), 0, options)
-    return replace(target.with_layout(layout), nodes=nodes)
+        target = host_target(each_rank(lambda _, own: host_limit(memory, per_node, own), options), 0, memory, options)
+        if max(options.gpu_memory or [0]) * GIB * per_node > memory[0] and not given_host:
+            log.note(
+                f"warning: this host has {log.size_text(memory[0])} free, which is less than --gpu-memory asks. "
+                "--host-memory plans for another machine."
+            )
+    return replace(target, nodes=nodes).with_layout(layout)
+
+
+def _warn_of_labels(sizes: tuple[float, ...]) -> None:
+    for size in sorted(set(sizes) & USABLE_GIB.keys()):
+        usable = USABLE_GIB[size]
+        log.note(f"warning: a card sold as {size:g} GB offers about {usable:g} GiB. Plan with --gpu-memory {usable:g}.")
 
 
 def _card_as_given(_: int, own: EngineOptions) -> int:

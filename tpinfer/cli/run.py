@@ -36,17 +36,19 @@ def main(arguments: Arguments, out: TextIO) -> int:
         assert question
         request = RequestBuilder(setup).build(question.turns, question.options, library)
         inputs.save_frames(arguments, setup.family, request.prompt)
-        case = replace(setup.empty_case(question.options), prompt=request.prompt)
-        remark_on_faster_layout(arguments, case, is_busy=False)
         return replace(request, show_progress=True)
 
     question = world.together(lambda: None if world.rank else read_input())
     max_num_seqs = world.broadcast_object(question.max_num_seqs if question else 0)
     setup = set_up_job(arguments, max_num_seqs)
     remark_on_idle_replicas(setup)
-    setup.prepare_for_engine()
+    setup.prepare_for_engine(has_one_job=True)
     request = world.on_first(make_request)
     world.together(request.require_visible)
+    job = replace(setup.empty_case(question.options), prompt=request.prompt) if question else None
+    setup.settle_offloading(job)
+    if job:
+        remark_on_faster_layout(arguments, job, is_busy=False)
     log.lap("Making and planning the request")
     printer = Printer(out, GeneralOptions.pick(values).json)
     with Client(setup, first=request) as client, signals.stopping_together(world):

@@ -11,7 +11,7 @@ from tpinfer.layout import Layout
 from tpinfer.log import GIB, plural
 from tpinfer.planner.case import Case
 from tpinfer.planner.comparison import Candidate, candidates, faster_layout, for_latency, for_throughput
-from tpinfer.planner.memory import RankPlan
+from tpinfer.planner.memory import Plan, RankPlan
 
 BAR = 20
 HEADER = [
@@ -36,11 +36,16 @@ TIME_LEGEND = (
     "Times are for {hardware}, and for answers of {answer:,} tokens. Latency is the prefill and the answer\n"
     "of one job alone. Throughput is the jobs an hour when there are many."
 )
+SERVER_LEGEND = (
+    "A server's layouts must hold its largest request, which fills the context. So these can differ from one job's,\n"
+    "and a smaller --max-model-len can make room for more replicas."
+)
 LISTED_PROBLEMS = 20
 
 
 class Verdict:
-    def __init__(self, case: Case, advice: list[str], batch: Survey | None = None) -> None:
+    def __init__(self, case: Case, advice: list[str], batch: Survey | None = None, is_server: bool = False) -> None:
+        self.is_server = is_server
         self.case = case
         self.plan = case.plan()
         self.advice = advice
@@ -66,6 +71,7 @@ class Verdict:
             "media": [visual.summary() for visual in self.case.visuals],
             "advice": self.advice,
             "ranks": [asdict(rank) | {"peak_bytes": rank.peak_bytes} for rank in plan.ranks],
+            "host_bytes": plan.host_bytes if plan.target.cuda else None,
             "max_num_seqs": plan.job.max_num_seqs,
             "interconnect": plan.target.hardware.interconnect if plan.target.hardware else None,
             "layout": _layout_fields(plan.target.layout),
@@ -102,6 +108,7 @@ class Verdict:
             "",
             LEGEND,
             *([f"Each peak has {plan.job.speech_bytes / GIB:.2f} for the speech model."] * bool(plan.job.speech_bytes)),
+            *_offloading_lines(plan),
             *(_batch_lines(self.batch) if self.batch else []),
             *(["It fits."] if self.fits else []),
             *self.advice,
@@ -122,9 +129,20 @@ class Verdict:
         if target.hardware:
             header = header + TIME_HEADER
             legend.append(TIME_LEGEND.format(hardware=target.hardware, answer=self.plan.job.answer_tokens))
+        if self.is_server:
+            legend.append(SERVER_LEGEND)
         best = "; ".join(f"for {aim}, {layout.flags}" for aim, layout in self._recommended().items())
         gains = filter(None, (faster_layout(self.case, is_busy) for is_busy in (False, True) if self.plan.fits))
         return ["", *_aligned([header, *rows]), "", *legend, f"By arithmetic, with nothing timed: {best}.", *gains]
+
+
+def _offloading_lines(plan: Plan) -> Iterator[str]:
+    rank = max(plan.ranks, key=lambda rank: rank.host_bytes)
+    if rank.host_bytes:
+        yield (
+            f"Each rank keeps up to {rank.host_bytes / GIB:.2f} more of experts on the host, "
+            f"and its peak has {rank.staging_bytes / GIB:.2f} for copying them in."
+        )
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

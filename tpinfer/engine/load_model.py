@@ -41,6 +41,7 @@ def load_model(
     if device_map is not None:
         log.note("device_map is passed over: each rank puts its share on its own device.")
     world.together(lambda: _use_attention(blueprint.skeleton, attn_implementation))  # refused before the download
+    setup.settle_offloading()
     setup.require_weights_fit()
     shard = load_weights(setup)
     _use_attention(shard, attn_implementation)

@@ -8,6 +8,7 @@ from tpinfer.distributed.out_of_memory import naming_out_of_memory
 from tpinfer.engine.setup import Setup
 from tpinfer.model.load import load_shard
 from tpinfer.model.weights import hub
+from tpinfer.planner.offloading import why_nothing_is_offloaded
 
 #: Norms and routers are always whole. More than this is worth saying.
 UNSPLIT_SHARE = 0.02
@@ -30,9 +31,17 @@ def load_weights(setup: Setup) -> PreTrainedModel:
             f"{whole:.0%} of the language weights are in layers that are not split, so every rank holds them."
         )
 
+    on_host = blueprint.offloaded(setup.part, setup.target.offload_bytes or 0)
+    if on_host.modules:
+        layers = log.plural(len(on_host.modules), "layer")
+        log.note(f"Rank 0 keeps the experts of {layers} in the host's memory, {log.size_text(on_host.bytes)}.")
+    elif setup.options.cpu_offload_gb:
+        why = why_nothing_is_offloaded(blueprint, setup.target, setup.options.cpu_offload_gb)
+        log.note_once(f"--cpu-offload-gb moves nothing, since {why}.")
+
     def load() -> PreTrainedModel:
         with naming_out_of_memory("loading weights", "", world):
-            model = load_shard(blueprint, setup.part, world.device)
+            model = load_shard(blueprint, setup.part, world.device, setup.target.offload_bytes or 0)
         if setup.target.cuda:
             torch.cuda.synchronize()
         return model

@@ -27,7 +27,8 @@ from tpinfer.planner.concurrency import default_max_num_seqs
 from tpinfer.planner.hardware import local_hardware
 from tpinfer.planner.job import max_num_batched_tokens
 from tpinfer.planner.pool import pool_capacity
-from tpinfer.planner.target import Target, card_limit, card_target, host_limit, host_target
+from tpinfer.planner.serving import ordinary_request
+from tpinfer.planner.target import Target, card_limit, card_target, host_limit, host_memory, host_target
 from tpinfer.speech.crew import Crew
 
 #: An engine for several requests starts with a pool of this size if it fits, so that prefixes outlast their requests.
@@ -94,15 +95,27 @@ class Setup:
         affordable = STARTING_POOL_HOST_BYTES // spec.bytes_per_page * spec.page_size
         return PoolPlan(min(STARTING_POOL_TOKENS, affordable), capacity)
 
-    def prepare_for_engine(self) -> None:
-        """Check that the engine can run this model, load its processor, and settle the stages."""
+    def prepare_for_engine(self, has_one_job: bool = False) -> None:
+        """Check that the engine can run this model, load its processor, and settle the stages.
+
+        A command that `has_one_job` settles the offloading itself, once it knows that job.
+        """
         self.world.together(lambda: self.family.check_runnable(self.options))
         self.world.together(lambda: self.family.prompter.processor)
         log.lap("Loading the processor")
         target = _measure_target(self.world, self.options, self.layout)
         self.target = replace(target, stages=self.world.on_first(lambda: placement.stages(self.blueprint, target)))
+        if not has_one_job:
+            self.settle_offloading()
         if not self.max_num_seqs:
             self.max_num_seqs = self.world.on_first(lambda: default_max_num_seqs(self.empty_case(RequestOptions())))
+
+    def settle_offloading(self, job: Case | None = None) -> None:
+        """Decide what --cpu-offload-gb auto means, for rank 0's `job` or for ordinary requests."""
+        if self.target.offload_bytes is None:
+            empty = self.empty_case(RequestOptions())
+            settled = self.world.on_first(lambda: (job or ordinary_request(empty)).plan().target.offload_bytes)
+            self.target = replace(self.target, offload_bytes=settled)
 
     def require_weights_fit(self) -> None:
         def check() -> None:
@@ -166,15 +179,16 @@ def set_up(
 
 def _measure_target(world: World, options: EngineOptions, layout: Layout) -> Target:
     options = world.together(lambda: options.of_rank(world.rank, world.size))
+    memory = host_memory(running=world.ranks_on_host)
     if world.device.type == "cuda":
         target = card_target(lambda caps: world.all_gather_object(card_limit(world.device.index, caps)), options)
         hardware = world.on_first(lambda: local_hardware(world.device.index, options.interconnect))
-        target = replace(target, hardware=hardware, nodes=len(set(world.hosts)))
+        target = replace(target, hardware=hardware, host_bytes=min(world.all_gather_object(memory))[0])
     else:
-        limit = host_limit(world.ranks_on_host, world.ranks_on_host, options)
-        limits, resident = zip(*world.all_gather_object((limit, machine.settled_bytes())))
-        target = host_target(limits, max(resident), options)
-    return target.with_layout(layout)
+        limit = host_limit(memory, world.ranks_on_host, options)
+        limits, resident, memories = zip(*world.all_gather_object((limit, machine.settled_bytes(), memory)))
+        target = host_target(limits, max(resident), min(memories), options)
+    return replace(target, nodes=len(set(world.hosts))).with_layout(layout)
 
 
 def _fetch_settings(world: World, name: str, options: ModelOptions) -> hub.ModelFiles:

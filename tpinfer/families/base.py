@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 from typing import ClassVar
 
 from tpinfer.families.encoder import Encoder
@@ -25,14 +25,14 @@ class Family:
         self.name = blueprint.files.given_name
         self.prompter = self.prompter_type(blueprint)
         self.encoder = self.encoder_type(self.prompter)
+        self.packed_as = cache(self._packed_as)
 
-    @cached_property
-    def in_fp8(self) -> "Family":
-        """For planning what --quantization fp8 would do. It shares this one's processor."""
+    def _packed_as(self, method: str) -> "Family":
+        """Return this family as --quantization would load it, for planning. It shares this one's processor."""
         family = copy.copy(self)
-        own = self.blueprint
-        family.blueprint = Blueprint(own.files, own.config, own.dtype, replace(own.options, quantization="fp8"))
-        family.blueprint.tied = own.tied
+        now = self.blueprint
+        family.blueprint = Blueprint(now.files, now.config, now.dtype, replace(now.options, quantization=method))
+        family.blueprint.tied = now.tied
         return family
 
     def check_runnable(self, options: EngineOptions) -> None:

@@ -27,6 +27,6 @@ def select(device: torch.device, dtype: torch.dtype) -> tuple[Kernels, str | Non
         experts(ones[0, :1], torch.zeros(1, 1, dtype=torch.long, device=device), ones[0, :1, :1])
     except Exception as error:
         if hasattr(torch.backends, "python_native"):  # newer torch has Triton kernels of its own, as for some of `bmm`
-            torch.backends.python_native.triton.disable()
+            torch.backends.python_native.triton.disable()  # type: ignore[attr-defined]
         return Kernels(), f"Triton cannot run: {first_line(error)}"
     return kernels, None

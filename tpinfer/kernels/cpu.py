@@ -28,7 +28,7 @@ LONG_CHUNK = 256
 
 class _Matrix(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("data", "scales", "zeros", "column_groups")),
+        *((name, ctypes.c_void_p) for name in ("data", "scales", "row_scales", "zeros", "column_groups")),
         *((name, ctypes.c_long) for name in ("format", "rows", "columns", "row_block", "group", "phase", "groups")),
         ("parts", ctypes.c_long),
     )
@@ -42,6 +42,7 @@ class _Matrix(ctypes.Structure):
             self.row_block = weight.packing.row_block
             self.group = weight.packing.group
             self.phase = weight.packing.phase
+        self.row_scales = _address(weight.row_scales)
         if weight.zeros is not None:
             self.zeros = weight.zeros.data_ptr()
         if weight.column_groups is not None:

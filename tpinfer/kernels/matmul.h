@@ -2,7 +2,7 @@
 
 typedef struct {
     const char *data;
-    const float *scales;
+    const float *scales, *row_scales;  // FP4's `scales` are in bfloat16
     const int8_t *zeros;
     const int *column_groups;
     long format, rows, columns, row_block, group, phase, groups, parts;
@@ -64,9 +64,20 @@ INLINE char *row_of(const Rows *r, long t) {
 
 INLINE int in_twos(const Matrix *w) { return HAS_TWO_BF16 && w->format == TWO_BF16; }
 
+INLINE const float *scales_from(int format, const Matrix *w, long block) {
+    return (const float *)((const char *)w->scales + block * w->groups * (format == FP4 ? 2 : 4));
+}
+
+INLINE float scale_at(int format, const float *scales, long group) {
+    if (format != FP4) return scales[group];
+    union { uint32_t bits; float value; } widened = {(uint32_t)((const uint16_t *)scales)[group] << 16};
+    return widened.value;
+}
+
 static Matrix expert_of(Matrix w, long expert) {
     w.data += expert * byte_count(w.format, w.rows * w.columns);
-    if (w.scales) w.scales += expert * (w.rows / w.row_block) * w.groups;
+    if (w.scales) w.scales = scales_from(w.format, &w, expert * (w.rows / w.row_block));
+    if (w.row_scales) w.row_scales += expert * w.rows;
     if (w.zeros) w.zeros += expert * w.rows * w.groups;
     if (w.column_groups) w.column_groups += expert * w.parts * w.columns;
     return w;
@@ -139,8 +150,17 @@ INLINE void dot_tile(int format, int M, const Matrix *w, long row, long gap, con
     const float *scales[4];
     vec sums[4][3] = {0};
     if (format >= FP8)
-        UNROLL for (int r = 0; r < 4; r++) scales[r] = w->scales + (row + r * gap) / w->row_block * w->groups;
-    for (long k = 0, group = 0; k < K; group++) {
+        UNROLL for (int r = 0; r < 4; r++) scales[r] = scales_from(format, w, (row + r * gap) / w->row_block);
+    const int is_by_sixteen = format == FP4 && M == 1 && w->group == 16 && !w->phase && K % 16 == 0;
+    for (long k = 0; k < K && is_by_sixteen; k += 16) {  // NVFP4's groups are too short for the loops below
+        fetch_ahead(FP4, data, apart, k, 16);
+        UNROLL for (int r = 0; r < 4; r++) {
+            const char *from = data + r * apart;
+            vec part = load8(FP4, from, k) * load8(F32, x, k) + load8(FP4, from, k + 8) * load8(F32, x, k + 8);
+            sums[r][0] += part * scale_at(FP4, scales[r], k >> 4);
+        }
+    }
+    for (long k = 0, group = 0; k < K && !is_by_sixteen; group++) {
         const long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
         vec part[4][3] = {0};
         // Narrow weights at one token are short of instructions as well as of memory, so those loops take long strides.
@@ -162,9 +182,10 @@ INLINE void dot_tile(int format, int M, const Matrix *w, long row, long gap, con
             dot_step(format, M, data, apart, K, x, k, part);
         }
         UNROLL for (int r = 0; r < 4; r++) UNROLL for (int m = 0; m < M; m++)
-            sums[r][m] += part[r][m] * (format >= FP8 ? scales[r][group] * load_gain(format) : 1);
+            sums[r][m] += part[r][m] * (format >= FP8 ? scale_at(format, scales[r], group) * load_gain(format) : 1);
     }
-    UNROLL for (int m = 0; m < M; m++) UNROLL for (int r = 0; r < 4; r++) out[(4 * m + r) * BLOCK] = total(sums[r][m]);
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int r = 0; r < 4; r++)
+        out[(4 * m + r) * BLOCK] = total(sums[r][m]) * (format == FP4 ? w->row_scales[row + r * gap] : 1);
 }
 
 // out: [tokens, 4, BLOCK], for n rows from `first` in each of the four streams.
@@ -201,7 +222,8 @@ INLINE void widen_block(int format, const Matrix *w, long first, long n, float *
         for (long k = 0, group = 0; k < K && !w->column_groups; group++) {
             float zero = format >= INT4 && w->zeros ? w->zeros[(first + r) * w->groups + group] / load_gain(format) : 0;
             long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
-            float scale = format >= FP8 ? w->scales[(first + r) / w->row_block * w->groups + group] : 1;
+            float scale = format >= FP8 ? scale_at(format, scales_from(format, w, (first + r) / w->row_block), group) : 1;
+            if (format == FP4) scale *= w->row_scales[first + r];
             for (; k < stop; k += 8) {
                 __builtin_prefetch(row + byte_count(format, k) + 2048);
                 vec v = load_some(format, row, k, K - k);
@@ -221,6 +243,7 @@ INLINE void widen_block(int format, const Matrix *w, long first, long n, float *
         case F16: function(F16, __VA_ARGS__); break;                         \
         case FP8: function(FP8, __VA_ARGS__); break;                         \
         case INT8: function(INT8, __VA_ARGS__); break;                       \
+        case FP4: function(FP4, __VA_ARGS__); break;                         \
         default: function(INT4, __VA_ARGS__);                                \
     }
 

@@ -12,7 +12,7 @@ import torch
 from tpinfer.compiler import SIGNATURES, THIS_MACHINE, Unavailable, compiled_kernels
 from tpinfer.errors import first_line
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "int4": 4, "int8": 5}
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "fp8": 3, "int4": 4, "int8": 5, "fp4": 6}
 
 
 @functools.cache

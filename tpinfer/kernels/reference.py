@@ -54,15 +54,30 @@ class Kernels:
         return lambda x: F.linear(x, weight.floats(x.dtype), bias)
 
     def experts(self, gate_up: Weight, down: Weight, activation: Unary = F.silu) -> Experts:
+        def gate(gate_and_up: Tensor) -> Tensor:
+            gates, ups = gate_and_up.tensor_split(2, dim=-1)
+            return activation(gates) * ups
+
+        return self.experts_one_by_one(gate_up, down, gate)
+
+    def experts_one_by_one(
+        self, gate_up: Weight, down: Weight, gate: Unary, biases: tuple[Tensor | None, Tensor | None] = (None, None)
+    ) -> Experts:
+        """Run each chosen expert as two linear layers around any `gate`. One that is on the host is fetched first."""
+
+        def multiply(x: Tensor, stack: Weight, bias: Tensor | None, expert: int) -> Tensor:
+            weight = stack.map(lambda tensor: tensor[expert].to(x.device, non_blocking=True))
+            kernels = self if weight.lora_a is None else Kernels()  # only `Weight.floats` adds an adapter
+            return kernels.linear(weight, None if bias is None else bias[expert])(x)
+
         def run(x: Tensor, ids: Tensor, routing_weights: Tensor) -> Tensor:
             out = torch.zeros_like(x, dtype=torch.float32)
             sorted_ids, pairs = ids.flatten().sort()
             hit, counts = sorted_ids.unique_consecutive(return_counts=True)
-            for expert, own in zip(hit.tolist(), pairs.split(counts.tolist())):
-                tokens = own // ids.shape[1]
-                gate, up = F.linear(x[tokens], gate_up.floats(x.dtype, expert)).tensor_split(2, dim=-1)
-                y = F.linear(activation(gate) * up, down.floats(x.dtype, expert))
-                out.index_add_(0, tokens, y.float() * routing_weights.flatten()[own, None])
+            for expert, expert_pairs in zip(hit.tolist(), pairs.split(counts.tolist())):
+                tokens = expert_pairs // ids.shape[1]
+                y = multiply(gate(multiply(x[tokens], gate_up, biases[0], expert)), down, biases[1], expert)
+                out.index_add_(0, tokens, y.float() * routing_weights.flatten()[expert_pairs, None])
             return out.to(x.dtype)
 
         return run

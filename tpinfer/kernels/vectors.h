@@ -16,7 +16,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 // As FORMATS in native.py. TWO_BF16 takes two neighbours as one 32-bit element, for processors that multiply them so.
-enum { TWO_BF16 = -1, F32, BF16, F16, FP8, INT4, INT8 };
+enum { TWO_BF16 = -1, F32, BF16, F16, FP8, INT4, INT8, FP4 };
 
 typedef float vec __attribute__((vector_size(32), aligned(1), may_alias));
 typedef int32_t ivec __attribute__((vector_size(32), aligned(1), may_alias));
@@ -33,7 +33,8 @@ INLINE float total(vec v) {
 }
 
 INLINE long byte_count(int format, long elements) {
-    return format <= F32 ? 4 * elements : format == FP8 || format == INT8 ? elements : format == INT4 ? elements >> 1 : 2 * elements;
+    if (format == INT4 || format == FP4) return elements >> 1;
+    return format <= F32 ? 4 * elements : format == FP8 || format == INT8 ? elements : 2 * elements;
 }
 
 // load8 leaves packed values off by a power of two, which costs nothing to fold into their scale.
@@ -49,6 +50,16 @@ INLINE vec from_f16(halves h) {
 #endif
 }
 
+// By the low three bits of each index.
+INLINE vec look_up8(vec table, ivec at) {
+#ifdef X86
+    return (vec)_mm256_permutevar8x32_ps((__m256)table, (__m256i)at);
+#else
+    at &= 7;
+    return (vec){table[at[0]], table[at[1]], table[at[2]], table[at[3]], table[at[4]], table[at[5]], table[at[6]], table[at[7]]};
+#endif
+}
+
 INLINE vec load8(int format, const void *base, long i) {
     const char *p = (const char *)base + byte_count(format, i);
     if (format <= F32) return *(const vec *)p;
@@ -58,6 +69,14 @@ INLINE vec load8(int format, const void *base, long i) {
         memcpy(&word, p, 4);
         uvec top = (word + (uvec){0}) << (uvec){28, 24, 20, 16, 12, 8, 4, 0};
         return __builtin_convertvector((ivec)(top & 0xf0000000), vec);
+    }
+    if (format == FP4) {
+        // The low three bits look up a magnitude. The table holds those bits too, so that all but the sign cancel.
+        const uvec table = (uvec)(vec){0, 0.5f, 1, 1.5f, 2, 3, 4, 6} ^ (uvec){0, 1, 2, 3, 4, 5, 6, 7} << 28;
+        uint32_t word;
+        memcpy(&word, p, 4);
+        uvec low = (word + (uvec){0}) >> (uvec){0, 4, 8, 12, 16, 20, 24, 28};
+        return (vec)((uvec)look_up8((vec)table, (ivec)low) ^ low << 28);
     }
     // An E4M3 byte, shifted, is the float16 of 1/256 of its value, subnormals included.
 #ifdef X86

@@ -1,7 +1,7 @@
 """A weight matrix as the kernels see it: plain floats, or packed values with their scales."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Literal
@@ -9,11 +9,14 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-Format = Literal["fp8", "int4", "int8"]
+Format = Literal["fp8", "int4", "int8", "fp4"]
+FOUR_BIT_FORMATS = ("int4", "fp4")
 INT4_PER_WORD = 8
-STORED_DTYPES: dict[Format, torch.dtype] = {"fp8": torch.uint8, "int4": torch.int32, "int8": torch.int8}
+STORED_DTYPES = {"fp8": torch.uint8, "int4": torch.int32, "int8": torch.int8, "fp4": torch.int32}
+#: What the low three bits of an E2M1 value stand for. The fourth is its sign.
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 #: What a weight may have beside its values. Each is a parameter of its module, named as in `weight_scales`.
-COMPANIONS = ("scales", "zeros", "column_groups", "lora_a", "lora_b")
+COMPANIONS = ("scales", "row_scales", "zeros", "column_groups", "lora_a", "lora_b")
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Packing:
 
     Those two are at `[row // row_block, (column + phase) // group]`. A rank's columns may begin inside a group, and
     `phase` says how far inside. `fp8` stores E4M3 bytes as uint8. `int4` stores eight signed values in an int32,
-    lowest bits first.
+    lowest bits first, and `fp4` stores eight E2M1 values likewise.
     """
 
     format: Format
@@ -32,7 +35,12 @@ class Packing:
 
     @property
     def per_element(self) -> int:
-        return INT4_PER_WORD if self.format == "int4" else 1
+        return INT4_PER_WORD if self.format in FOUR_BIT_FORMATS else 1
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        """FP4's groups are small, and its scales have few enough digits to be exact in half the room."""
+        return torch.bfloat16 if self.format == "fp4" else torch.float32
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Weight:
     """With experts, each tensor has a first axis for them."""
 
     data: Tensor  # [rows, stored columns], contiguous
-    scales: Tensor | None = None  # float32
+    scales: Tensor | None = None
     packing: Packing | None = None
     zeros: Tensor | None = None  # int8, in the shape of the scales
     #: int32 [parts, columns]: each column's group, if they are not in order. Gate and up rows are a part each.
@@ -48,12 +56,22 @@ class Weight:
     #: An adapter that could not be merged into packed values adds `lora_b @ lora_a`.
     lora_a: Tensor | None = None
     lora_b: Tensor | None = None
+    #: float32 [rows, 1]: FP4's second scale, for a whole row.
+    row_scales: Tensor | None = None
 
     @classmethod
     def of(cls, module: nn.Module, name: str = "weight") -> "Weight":
         found = {own: getattr(module, f"{name}_{own}", None) for own in COMPANIONS}
         companions = {own: tensor.detach() for own, tensor in found.items() if tensor is not None}
         return cls(getattr(module, name).detach(), packing=getattr(module, f"{name}_packing", None), **companions)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        found = {role: getattr(self, role) for role in ("data", *COMPANIONS)}
+        return {role: tensor for role, tensor in found.items() if tensor is not None}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        return Weight(packing=self.packing, **{role: change(tensor) for role, tensor in self.tensors.items()})
 
     @property
     def rows(self) -> int:
@@ -72,6 +90,8 @@ class Weight:
         if self.zeros is not None:
             values.sub_(self._spread(self.zeros, index))
         values.mul_(self._spread(self.scales, index))
+        if self.row_scales is not None:
+            values.mul_(self.row_scales[index])
         if self.lora_a is not None and self.lora_b is not None:
             values.add_(self.lora_b[index].float() @ self.lora_a[index].float())
         return values.to(dtype)
@@ -96,7 +116,7 @@ def stacked(weights: Sequence[Weight]) -> Weight | None:
         parts = [part for own in weights if (part := getattr(own, role)) is not None]
         if not parts:
             continue
-        is_by_row = role in ("data", "scales", "zeros") and len({part.shape[1:] for part in parts}) == 1
+        is_by_row = role in ("data", "scales", "row_scales", "zeros") and len({part.shape[1:] for part in parts}) == 1
         follow = all(a.data_ptr() + a.nbytes == b.data_ptr() and b.numel() for a, b in itertools.pairwise(parts))
         if not is_by_row or not follow or len(parts) < len(weights):
             return None
@@ -105,7 +125,10 @@ def stacked(weights: Sequence[Weight]) -> Weight | None:
 
 
 def _levels(data: Tensor, format: Format) -> Tensor:
-    if format == "int4":
+    if format in FOUR_BIT_FORMATS:
         shifts = torch.arange(0, 32, 4, device=data.device, dtype=torch.int32)
-        return (data[..., None] << 28 - shifts >> 28).flatten(-2).float()
+        signed = (data[..., None] << 28 - shifts >> 28).flatten(-2)
+        if format == "int4":
+            return signed.float()
+        return torch.tensor(FP4_MAGNITUDES, device=data.device)[signed & 7].copysign(signed)
     return (data.view(torch.float8_e4m3fn) if format == "fp8" else data).float()

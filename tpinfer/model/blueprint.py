@@ -26,11 +26,11 @@ from tpinfer.model.coupling import internals
 from tpinfer.model.extra import mtp
 from tpinfer.model.layers import KINDS, experts
 from tpinfer.model.partition import Block, Cut, ModelPart, Shard, partition
-from tpinfer.model.weights import checkpoint
+from tpinfer.model.weights import checkpoint, offloading
 from tpinfer.model.weights.adapter import Adapter, vocabulary_with
 from tpinfer.model.weights.holding import Holding, in_floats, is_stack, packed
 from tpinfer.model.weights.hub import ModelFiles
-from tpinfer.model.weights.quantization import PACKED_AT_LOAD, read_quantization
+from tpinfer.model.weights.quantization import at_load, read_quantization
 from tpinfer.model.weights.quantization.scheme import Scheme
 from tpinfer.model.weights.slices import SliceReader
 from tpinfer.model.weights.stored import Fragment, read_headers
@@ -55,6 +55,7 @@ class Blueprint:
         self.ties_checked = False
         self.blocks: list[Block] = find_blocks(self.skeleton, options.tp_plan)
         self._partition = functools.cache(functools.partial(partition, self.blocks))
+        self._expert_bytes = functools.cache(self._count_expert_bytes)
         self.shapes = {
             name: (tuple(p.shape), p.dtype) for name, p in self.skeleton.named_parameters(remove_duplicate=False)
         }
@@ -241,6 +242,15 @@ class Blueprint:
         held = [name for name in loaded if self._is_in(part, name)]
         return {name: self._holding(name, cuts.get(name), schemes.get(name)) for name in held}
 
+    def offloaded(self, part: ModelPart, budget: int) -> offloading.Offloaded:
+        """Return the experts that a rank keeps on the host, if it may keep `budget` bytes there."""
+        return offloading.choose(self._expert_bytes(part) if budget else {}, budget)
+
+    def _count_expert_bytes(self, part: ModelPart) -> dict[str, int]:
+        routed = [block for block in self.blocks if block.kind == "experts" and block not in self._float_only_experts]
+        modules = [block.module for block in routed if not mtp.is_in_head(block.module)]
+        return offloading.expert_bytes(self.holdings(part), modules)
+
     @cached_property
     def unloaded(self) -> frozenset[str]:
         """The parameters of the vision tower and its projector, if they are left out."""
@@ -261,8 +271,10 @@ class Blueprint:
         if count:
             yield f"Each rank reads {log.plural(count, 'tensor')} whole, one at a time, to convert them."
         if self._packed_at_load:
-            but = ", but for the experts, whose kind runs only in floats" if self._float_only_experts else ""
-            yield f"The layers' weights are packed to FP8 as they load{but}."
+            has_experts = any(is_stack(name, self.shapes[name][0]) for name in self._packed_at_load)
+            yield at_load.remark(list(self._packed_at_load.values()), has_experts)
+        if self.options.quantization and self._float_only_experts:
+            yield "This model's kind of experts runs only in floats, so they are not packed."
         if self.adapter:
             count = len(self.adapter.changed_parameters)
             yield f"The adapter {self.adapter.name} changes {log.plural(count, 'tensor')}."
@@ -303,18 +315,19 @@ class Blueprint:
         }
 
     @cached_property
-    def _packed_at_load(self) -> frozenset[str]:
+    def _packed_at_load(self) -> dict[str, Scheme]:
         """The layers' large matrices. Those with one row for each head are gates, which rounding would upset."""
         if self.quantization or not self.options.quantization:
-            return frozenset()
-        blocks = [
-            block for block in self.blocks if block.kind != "vocabulary" and block not in self._float_only_experts
-        ]
-        shardings = [sharding for block in blocks for sharding in block.shardings]
-        wide = [sharding.parameter for sharding in shardings if sharding.dim or sharding.segments[0][1] > 1]
-        return frozenset(
-            name for name in wide if len(self.shapes[name][0]) == 2 or is_stack(name, self.shapes[name][0])
-        )
+            return {}
+        blocks = [block for block in self.blocks if block not in self._float_only_experts]
+        schemes = {}
+        for block, scheme in at_load.block_schemes(self.options.quantization, blocks).items():
+            for sharding in block.shardings:
+                shape, _ = self.shapes[sharding.parameter]
+                is_matrix = is_stack(sharding.parameter, shape) if block.kind == "experts" else len(shape) == 2
+                if is_matrix and (sharding.dim or sharding.segments[0][1] > 1):
+                    schemes[sharding.parameter] = scheme
+        return schemes
 
     @cached_property
     def _float_only_experts(self) -> list[Block]:
@@ -325,7 +338,7 @@ class Blueprint:
         whole, dtype = self.shapes[name]
         floats = in_floats(name, whole, dtype, cut)
         if name in self._packed_at_load:
-            return packed(floats, PACKED_AT_LOAD, whole[-1], row_parts=1, adapter_rank=0)
+            return packed(floats, self._packed_at_load[name], whole[-1], row_parts=1, adapter_rank=0)
         if scheme is None:
             return floats
         if floats.is_stack and self._float_only_experts:

@@ -17,6 +17,7 @@ from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.coupling import internals
 from tpinfer.model.partition import ModelPart
 from tpinfer.model.patching.stage import empty_other_layers
+from tpinfer.model.weights import offloading
 from tpinfer.model.weights.filling import fill
 from tpinfer.model.weights.holding import Holding
 from tpinfer.model.weights.slices import SliceReader
@@ -27,12 +28,18 @@ ALIGNMENT, COMPANION_ALIGNMENT = 256, 16
 READERS = 4
 
 
-def load_shard(blueprint: Blueprint, part: ModelPart, device: torch.device) -> Any:
+def load_shard(blueprint: Blueprint, part: ModelPart, device: torch.device, offload_bytes: int = 0) -> Any:
     """Return the model with this rank's slices in place of whole parameters. `prepare_model` makes it usable."""
     fragments = blueprint.fragments
     holdings = blueprint.holdings(part)
     model = blueprint.build()
-    allocated = _allocate(holdings, device)
+    offloaded = blueprint.offloaded(part, offload_bytes)
+    on_host = {name: holding for name, holding in holdings.items() if offloaded.has(name, holding)}
+    allocated: dict[str, dict[str, Tensor]] = {}
+    if on_host:  # first, since the host may refuse
+        host_region, allocated = _allocate(on_host, torch.device("cpu"))
+        offloading.lock(host_region, owner=model)
+    allocated |= _allocate({name: holding for name, holding in holdings.items() if name not in on_host}, device)[1]
     _fill_all(blueprint, holdings, allocated, device)
     for name, holding in holdings.items():
         for role, tensor in allocated[name].items():
@@ -43,7 +50,7 @@ def load_shard(blueprint: Blueprint, part: ModelPart, device: torch.device) -> A
     # What it lacks is empty, and of as many axes, since the patches tell modules apart by that.
     for name in blueprint.shapes.keys() - holdings.keys():
         shape, dtype = blueprint.shapes[name]
-        internals.set_parameter(model, name, torch.empty([0] * max(1, len(shape)), dtype=dtype))
+        internals.set_parameter(model, name, torch.empty([0] * max(1, len(shape)), dtype=dtype, device=device))
     for second, first in blueprint.tied.items():
         internals.set_parameter(model, second, model.get_parameter(first))
     if part.layers is not None:
@@ -51,11 +58,16 @@ def load_shard(blueprint: Blueprint, part: ModelPart, device: torch.device) -> A
     for name, buffer in model.named_buffers():
         if name in fragments:
             buffer.copy_(SliceReader(torch.device("cpu")).view(fragments[name][0].values))
-    return model.to(device)
+    for module in model.modules():  # `model.to` would also move the experts that are on the host
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+    return model
 
 
 def weight_bytes(model: PreTrainedModel) -> int:
-    return sum(parameter.nbytes for parameter in model.parameters())
+    """Count those on the rank's own device."""
+    device = model.device
+    return sum(parameter.nbytes for parameter in model.parameters() if parameter.device == device)
 
 
 def _fill_all(
@@ -89,8 +101,8 @@ def _fill_all(
         progress.close()
 
 
-def _allocate(holdings: dict[str, Holding], device: torch.device) -> dict[str, dict[str, Tensor]]:
-    """Allocate each parameter's tensors, all in one region.
+def _allocate(holdings: dict[str, Holding], device: torch.device) -> tuple[Tensor, dict[str, dict[str, Tensor]]]:
+    """Allocate each parameter's tensors, all in one region. Returns that too.
 
     On a GPU that leaves torch's allocator nothing to round, where a tensor for each would lose hundreds of MiB.
     Tensors of one kind stand together, so that the weights of neighbouring layers can be read as one matrix.
@@ -107,7 +119,7 @@ def _allocate(holdings: dict[str, Holding], device: torch.device) -> dict[str, d
     allocated: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (name, role, (shape, dtype)), span in zip(parts, spans):
         allocated[name][role] = region[span].view(dtype).view(shape)
-    return allocated
+    return region, allocated
 
 
 def _host_region(size: int) -> Tensor:

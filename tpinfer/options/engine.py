@@ -32,7 +32,7 @@ class ModelOptions(Options):
     model: str | None = option(name, "ID_OR_DIR", "hub id or folder; else TPINFER_MODEL, else one to suit the machine")
     revision: str | None = option(name, "R", "branch, tag or commit on the hub")
     lora: str | None = option(name, "ID_OR_DIR", "a PEFT LoRA adapter to apply to the model")
-    quantization: str | None = option(name, "fp8", "pack a checkpoint in floats as it loads", alias="-q")
+    quantization: str | None = option(name, "fp8|int4", "pack a checkpoint in floats as it loads", alias="-q")
     tp_plan: Mapping[str, str] | None = option(parsers.tp_plan, "FILE", "JSON rules in place of the model's own plan")
     hf_overrides: Mapping[str, Any] | None = option(parsers.json_object, "JSON", "values in place of config.json's")
     trust_remote_code: bool = switch("allow Python code that comes with the model")
@@ -72,6 +72,9 @@ class EngineOptions(Options):
         parsers.card_sizes, "GIB", "the most memory that a rank may use, on CPU too; or one for each: 24,24,12"
     )
     gpu_memory_utilization: float | None = option(fraction, "F", "the same, as a fraction of the card's total")
+    cpu_offload_gb: float | str | None = option(
+        parsers.gibibytes_or_auto, "GIB|auto", "keep so much of each rank's experts in the host's memory"
+    )
     skip_memory_check: bool = switch("run although the plan says that the job does not fit")
     max_model_len: int | None = option(
         parsers.token_count_or_auto, "TOKENS", "limit on prompt plus answer, and what the plan reserves"

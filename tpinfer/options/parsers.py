@@ -116,6 +116,15 @@ def card_sizes(value: Any) -> tuple[float, ...]:
         raise ValueError("a number above 0, or one for each rank, as in 24,24,12") from None
 
 
+def gibibytes_or_auto(value: Any) -> float | str:
+    if value in ("auto", 0, "0"):
+        return "auto" if value == "auto" else 0.0
+    try:
+        return gibibytes(value)
+    except ValueError:
+        raise ValueError("a number of GiB, or auto") from None
+
+
 def kv_cache_dtype(value: Any) -> str:
     return one_of("auto", "fp8")("fp8" if value == "fp8_e4m3" else value)
 

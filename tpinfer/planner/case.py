@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tpinfer import cancellation
@@ -16,6 +17,7 @@ from tpinfer.layout import Layout
 from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.job import Job, size_job
 from tpinfer.planner.memory import Plan, make_plan
+from tpinfer.planner.offloading import least_offloading
 from tpinfer.planner.target import Target
 from tpinfer.speech import whisper
 
@@ -38,7 +40,10 @@ class Case:
         return replace(job, visuals=job.visuals or self.assumed_visuals, speech_bytes=self._speech_bytes())
 
     def plan(self) -> Plan:
-        return make_plan(self.family, self.job(), self.target)
+        plan_on = partial(make_plan, self.family, self.job())
+        if self.target.offload_bytes is None:
+            return plan_on(least_offloading(self.family.blueprint, self.target, plan_on))
+        return plan_on(self.target)
 
     def _speech_bytes(self) -> int:
         """Room is kept if the engine was started with a speech model, since any request may then use it."""
@@ -55,6 +60,10 @@ class Case:
 
     def with_layout(self, layout: Layout) -> "Case":
         return replace(self, target=self.target.with_layout(layout))
+
+    def with_context(self, tokens: int) -> "Case":
+        """Return a request of text that fills such a context."""
+        return replace(self, prompt=0, options=replace(self.options, max_model_len=tokens, max_total_tokens=None))
 
     def with_media(self, changed: Sequence[Visual], change: Callable[[Visual], tuple[Any, Any]]) -> "Case":
         """`change` gives the new media and options for each of `changed`. The rest are not described again."""

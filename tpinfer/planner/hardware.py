@@ -33,6 +33,7 @@ class Hardware:
     bytes_per_second: float
     operations_per_second: float
     interconnect: str
+    is_turing: bool = False
 
     def __str__(self) -> str:
         return f"{self.card} cards on {'NVLink' if self.interconnect == 'nvlink' else 'PCIe'}"
@@ -55,6 +56,7 @@ def local_hardware(index: int, interconnect: str | None) -> Hardware:
         bytes_per_second=2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8,
         operations_per_second=card.multi_processor_count * card.clock_rate * 1000 * per_tick,
         interconnect=interconnect or ("nvlink" if _all_on_nvlink(uuids) else "pcie"),
+        is_turing=card.major < 8,
     )
 
 

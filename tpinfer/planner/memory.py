@@ -34,6 +34,8 @@ SMALL_HEAD_DIM, LARGE_HEAD_DIM = 64, 256
 HOST_RUNTIME_BYTES = 80 * MIB
 #: The part of the checkpoint that is mapped while loading.
 HOST_LOADING_BYTES = 96 * MIB
+#: What a rank on a GPU holds on the host: its libraries, its tokenizer and frames that are being decoded.
+HOST_BYTES_BESIDE_A_GPU = 2048 * MIB
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,14 @@ class RankPlan:
     reserve_bytes: int
     limit_bytes: int
     speech_bytes: int
+    #: Of experts in the host's memory, and of the buffers on the card that they pass through.
+    host_bytes: int
+    staging_bytes: int
 
     @property
     def needed_bytes(self) -> int:
         """Without CUDA graphs, which are given up before a job is."""
-        working_bytes = self.activation_bytes + self.vision_bytes + self.speech_bytes
+        working_bytes = self.activation_bytes + self.vision_bytes + self.speech_bytes + self.staging_bytes
         return self.weight_bytes + self.kv_bytes + working_bytes + self.reserve_bytes
 
     @property
@@ -79,8 +84,25 @@ class Plan:
     kv_capacity: int
 
     @property
-    def memory_fits(self) -> bool:
+    def cards_fit(self) -> bool:
         return all(rank.spare_bytes >= 0 for rank in self.ranks)
+
+    @property
+    def host_bytes(self) -> int:
+        """What the ranks of the fullest node need of its memory, when they are on GPUs."""
+        each = [rank.host_bytes + HOST_BYTES_BESIDE_A_GPU for rank in self.ranks]
+        per_node = self.target.ranks_per_node
+        return max(sum(each[first : first + per_node]) for first in range(0, len(each), per_node))
+
+    @property
+    def host_fits(self) -> bool:
+        """Memory that is not locked can be swapped or given back, so only a job that locks some is held to this."""
+        locks_any = any(rank.host_bytes for rank in self.ranks)
+        return not locks_any or self.target.host_bytes is None or self.host_bytes <= self.target.host_bytes
+
+    @property
+    def memory_fits(self) -> bool:
+        return self.cards_fit and self.host_fits
 
     @property
     def fits(self) -> bool:
@@ -157,6 +179,7 @@ def _rank_plan(family: Family, job: Job, target: Target, held: _RankModel, rank:
         reserve += max(HOST_RUNTIME_BYTES, HOST_LOADING_BYTES - kv_bytes - activations - vision)
     position = target.layout.position(rank)
     layers = held.part.layers or range(family.blueprint.layers)
+    offloaded = family.blueprint.offloaded(replace(held.part, dcp_size=1), target.offload_bytes or 0)
     return RankPlan(
         replica=position.replica,
         stage=position.stage,
@@ -166,7 +189,7 @@ def _rank_plan(family: Family, job: Job, target: Target, held: _RankModel, rank:
         kv_heads=len(attention.groups) if attention else 0,
         experts=family.blueprint.shapes[down][0][0] if experts else 0,
         expert_width=experts.cuts()[down].length if experts else 0,
-        weight_bytes=held.weight_bytes,
+        weight_bytes=held.weight_bytes - offloaded.bytes,
         kv_bytes=kv_bytes,
         activation_bytes=activations,
         vision_bytes=vision,
@@ -174,6 +197,8 @@ def _rank_plan(family: Family, job: Job, target: Target, held: _RankModel, rank:
         reserve_bytes=reserve,
         limit_bytes=target.limits[rank],
         speech_bytes=job.speech_bytes,
+        host_bytes=offloaded.bytes,
+        staging_bytes=offloaded.staging_bytes,
     )
 
 
@@ -205,7 +230,8 @@ def _activation_bytes(family: Family, job: Job, target: Target, held: _RankModel
     item = blueprint.dtype.itemsize
     tokens = _step_tokens(job, job.prompt_tokens or job.num_slots)
     context_copies = 3 if target.layout.dcp > 1 else 2 if job.kv_cache_dtype == "fp8" else 1
-    work = Workload(text, tokens, job.num_slots, item, target.cuda, context_copies)
+    is_turing = bool(target.hardware and target.hardware.is_turing)
+    work = Workload(text, tokens, job.num_slots, item, target.cuda, context_copies, blueprint.is_packed, is_turing)
     widest = max(
         KINDS[shard.block.kind].activation_bytes(blueprint.module(shard.block.module), shard, work)
         for shard in held.shards

@@ -9,6 +9,7 @@ from tpinfer.families.prompt import Visual
 from tpinfer.families.visuals import describe_one
 from tpinfer.media import Picture
 from tpinfer.options import PartOptions
+from tpinfer.options.engine import USUAL_NUM_SEQS
 from tpinfer.planner.advice import refusal_of, require_fit, shortfalls
 from tpinfer.planner.case import Case, largest
 from tpinfer.planner.job import context_limit
@@ -74,6 +75,13 @@ def largest_request(empty: Case) -> LargestRequest:
 
     side = largest(SMALL_SIDE, LARGE_SIDE, partial(sized, empty, context), accepts=is_admitted) or SMALL_SIDE
     return LargestRequest(sized(empty, context, side), context, side if _takes_media(empty) else 0)
+
+
+def ordinary_request(empty: Case) -> Case:
+    """Return what an engine makes room for when it can choose how much to offload."""
+    limit, _ = context_limit(empty.family, empty.options)
+    empty = replace(empty, max_num_seqs=empty.max_num_seqs or USUAL_NUM_SEQS)
+    return sized(empty, empty.options.max_model_len or min(limit, AIMS[0].context), AIMS[0].side)
 
 
 def sized(empty: Case, context: int, side: int) -> Case:

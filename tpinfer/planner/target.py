@@ -24,8 +24,12 @@ class Target:
     limits: tuple[int, ...]
     #: On CPU, what a rank's process holds before it loads weights.
     resident: int = 0
-    #: On CPU, memory that the ranks divide between them: more ranks do not bring more of it.
-    pooled: int = 0
+    #: A node's memory, if it is known. Its ranks divide it, so on the CPU more ranks do not bring more.
+    host_bytes: int | None = None
+    #: On CPU, the most that the options allow one rank.
+    rank_cap: int | None = None
+    #: Of experts that each rank may keep on the host. With None, each plan takes the least that it needs.
+    offload_bytes: int | None = 0
     #: On GPUs, what the limits would be without --gpu-memory-utilization.
     uncapped: tuple[int, ...] = ()
     #: None for tensor parallelism over all the ranks.
@@ -67,7 +71,11 @@ class Target:
         ranks = layout.size
         if ranks == self.ranks:
             return target
-        limits = (self.pooled // ranks if self.pooled else min(self.limits),) * ranks
+        limit = min(self.limits)
+        if not self.cuda and self.host_bytes:
+            share = self.host_bytes // math.ceil(ranks / self.nodes)
+            limit = min(share, self.rank_cap or share)
+        limits = (limit,) * ranks
         return replace(target, limits=limits, uncapped=(min(self.uncapped),) * ranks if self.uncapped else ())
 
     def scaled(self, factor: float) -> "Target":
@@ -80,7 +88,9 @@ class Target:
 def card_target(measure: Callable[[EngineOptions], Sequence[int]], options: EngineOptions) -> Target:
     """`measure` gives each card's limit under the options that it is handed."""
     uncapped = measure(replace(options, gpu_memory_utilization=None)) if options.gpu_memory_utilization else ()
-    return Target(True, tuple(measure(options)), uncapped=tuple(uncapped))
+    asked = options.cpu_offload_gb
+    offload_bytes = None if isinstance(asked, str) else math.ceil((asked or 0) * GIB)
+    return Target(True, tuple(measure(options)), uncapped=tuple(uncapped), offload_bytes=offload_bytes)
 
 
 def capped(free: int, total: int, options: EngineOptions) -> int:
@@ -97,11 +107,19 @@ def card_limit(index: int, options: EngineOptions) -> int:
     return capped(min(total, free + CUDA_CONTEXT_BYTES + torch.cuda.memory_reserved(index)), total, options)
 
 
-def host_limit(ranks: int, running: int, options: EngineOptions) -> int:
-    """One rank's part of this host's memory. `running` of the ranks have started and hold some already."""
+def host_memory(running: int) -> tuple[int, int]:
+    """Return what this host has for a job, and its total. `running` of the ranks have started and hold some already."""
     free, total = machine.host_memory()
-    return capped((free + running * machine.resident_bytes()) // ranks, total // ranks, options)
+    return free + running * machine.resident_bytes(), total
 
 
-def host_target(limits: tuple[int, ...], resident: int, options: EngineOptions) -> Target:
-    return Target(False, limits, resident, pooled=0 if options.gpu_memory else sum(limits))
+def host_limit(memory: tuple[int, int], ranks: int, options: EngineOptions) -> int:
+    """Return one rank's part of a host's free and total memory."""
+    free, total = memory
+    return capped(free // ranks, total // ranks, options)
+
+
+def host_target(limits: tuple[int, ...], resident: int, memory: tuple[int, int], options: EngineOptions) -> Target:
+    rank_cap = int(min(options.gpu_memory) * GIB) if options.gpu_memory else None
+    usable = host_limit(memory, 1, replace(options, gpu_memory=None))
+    return Target(False, limits, resident, host_bytes=usable, rank_cap=rank_cap)

@@ -2,13 +2,15 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from tpinfer.model.blueprint import Blueprint
 from tpinfer.model.partition import ModelPart, one_for_each_sum
 from tpinfer.planner.case import Case
-from tpinfer.planner.hardware import LINKS, Link
+from tpinfer.planner.hardware import HOST_BYTES_PER_SECOND, LINKS, Link
 from tpinfer.planner.job import Job
+from tpinfer.planner.offloading import of_each_rank
 from tpinfer.planner.target import Target
 
 #: The shares of a card's rated bandwidth and arithmetic that kernels are taken to reach.
@@ -48,6 +50,8 @@ class _Sizes(NamedTuple):
 
 
 def estimate(case: Case) -> Times:
+    if case.target.offload_bytes is None:
+        case = replace(case, target=case.plan().target)
     job = case.job()
     layout = case.target.layout
     prompt_tokens = job.prompt_tokens or job.num_slots - job.answer_tokens
@@ -70,7 +74,7 @@ def _chunk_seconds(case: Case, tokens: float, context: float) -> float:
     sizes = model_sizes(case.family.blueprint)
     operations = tokens * (2 * sizes.layer_parameters + 4 * context * sizes.attention_width)
     work = max(_computing(case.target, operations), _reading(case.target, sizes.dense_bytes + sizes.expert_bytes))
-    return work + _talking(case, tokens)
+    return max(work + _talking(case, tokens), _fetching(case))
 
 
 def _tower_seconds(case: Case, job: Job) -> float:
@@ -87,7 +91,16 @@ def _step_seconds(case: Case, sequences: int, context: int) -> float:
     cache_copies = max(1.0, layout.tp / kv_heads / layout.dcp)
     read = sizes.dense_bytes + experts_hit * sizes.expert_bytes + sequences * context * sizes.cache_bytes * cache_copies
     stages = layout.pp * STAGE_SECONDS if layout.pp > 1 else 0
-    return _reading(case.target, read) + blueprint.layers * LAYER_SECONDS + _talking(case, sequences) + stages
+    reading = _reading(case.target, read) + experts_hit * _fetching(case)
+    return reading + blueprint.layers * LAYER_SECONDS + _talking(case, sequences) + stages
+
+
+def _fetching(case: Case) -> float:
+    """Bringing all the experts that are on the host over the bus, one stage after another."""
+    blueprint = case.family.blueprint
+    layout = case.target.layout
+    offloaded = of_each_rank(blueprint, case.target, case.target.offload_bytes or 0)
+    return sum(offloaded[stage * layout.tp].bytes for stage in range(layout.pp)) / HOST_BYTES_PER_SECOND
 
 
 def _computing(target: Target, operations: float) -> float:

@@ -32,5 +32,6 @@ def start_runner(setup: Setup) -> Runner:
     if setup.target.cuda and setup.max_num_seqs > 1:  # its pool may fill the card, so what is free is measured
         longest_context, _ = context_limit(setup.family, setup.options)
         runner.warm_up(min(setup.step_tokens, longest_context))
-        setup.limit_to_free_memory(runner.weight_bytes + runner.cache.bytes)
+        staging_bytes = setup.blueprint.offloaded(setup.part, setup.target.offload_bytes or 0).staging_bytes
+        setup.limit_to_free_memory(runner.weight_bytes + runner.cache.bytes + staging_bytes)
     return runner

@@ -105,7 +105,7 @@ def _pad(ids: np.ndarray, num_experts: int, most_in_batch: int) -> tuple[np.ndar
     while start < len(experts):
         capacity = int(counts[experts[start]])
         following = counts[experts[start : start + most_in_batch]]
-        size = len(following) if capacity <= FREE_PADDING else np.count_nonzero(2 * following >= capacity)
+        size = len(following) if capacity <= FREE_PADDING else int((2 * following >= capacity).sum())
         first_rows[experts[start : start + size]] = row + capacity * np.arange(size)
         batches.append(_Batch(slice(start, start + size), slice(row, row + size * capacity), capacity))
         start += size

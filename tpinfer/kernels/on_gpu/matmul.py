@@ -3,15 +3,27 @@
 import triton
 import triton.language as tl
 
-PLAIN, FP8, INT4, INT8 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+PLAIN, FP8, INT4, INT8, FP4 = (tl.constexpr(number) for number in range(5))
 #: As an int32: a float32's sign, and the seven bits after the top four of its exponent.
 FP8_BITS = tl.constexpr(0x87F00000 - 2**32)
+#: Likewise its sign, the last two bits of its exponent and the first of its mantissa.
+FP4_BITS = tl.constexpr(0x81C00000 - 2**32)
 
 
 @triton.jit
 def from_fp8(byte):  # type: ignore[no-untyped-def]
     """Ampere has no FP8 type. An E4M3 byte, shifted, is the float32 of 2^-120 of its value."""
     return (byte.to(tl.int8, bitcast=True).to(tl.int32) << 20 & FP8_BITS).to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
+def from_nibbles(top, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """`top` has a value in its highest four bits. An E2M1 value, shifted, is the float32 of 2^-126 of itself."""
+    if FORMAT == FP4:
+        values = (top >> 6 & FP4_BITS).to(tl.float32, bitcast=True) * 2.0**126
+    else:
+        values = top >> 28
+    return values
 
 
 @triton.jit
@@ -25,11 +37,11 @@ def add_tile_product(  # type: ignore[no-untyped-def]
     """
     ks = start + tl.arange(0, BK)
     mask = (ks < K)[:, None] & has_row[None, :]
-    if FORMAT == INT4:
+    if FORMAT == INT4 or FORMAT == FP4:
         words = start // 8 + tl.arange(0, BK // 8)
         has_word = has_row[:, None] & (words < K // 8)[None, :]
         stored = tl.load(w + rows[:, None] * (K // 8) + words[None, :], mask=has_word, other=0)
-        nibbles = (stored[:, :, None] << (28 - 4 * tl.arange(0, 8))[None, None, :]) >> 28
+        nibbles = from_nibbles(stored[:, :, None] << (28 - 4 * tl.arange(0, 8))[None, None, :], FORMAT)
         values = tl.trans(tl.reshape(nibbles, (rows.shape[0], BK)))
     else:
         values = tl.load(w + rows[None, :] * K + ks[:, None], mask=mask, other=0)
@@ -42,7 +54,7 @@ def add_tile_product(  # type: ignore[no-untyped-def]
         if zeros is not None:  # the difference is at most 255, which bfloat16 holds exactly
             values = values.to(tl.int32) - tl.load(zeros + at, mask=has_row, other=0)[None, :]
         product = tl.dot(a, values.to(a.dtype), input_precision="ieee")
-        total += product * tl.load(scales + at, mask=has_row, other=0.0)[None, :]
+        total += product * tl.load(scales + at, mask=has_row, other=0.0).to(tl.float32)[None, :]
     else:
         if column_groups is None:
             group = (ks[:, None] + phase) // GROUP
@@ -51,15 +63,14 @@ def add_tile_product(  # type: ignore[no-untyped-def]
         at, values = rows[None, :] // ROW_BLOCK * groups + group, values.to(tl.float32)
         if zeros is not None:
             values = values - tl.load(zeros + at, mask=mask, other=0).to(tl.float32)
-        total = tl.dot(
-            a, (values * tl.load(scales + at, mask=mask, other=0.0)).to(a.dtype), total, input_precision="ieee"
-        )
+        values = values * tl.load(scales + at, mask=mask, other=0.0).to(tl.float32)
+        total = tl.dot(a, values.to(a.dtype), total, input_precision="ieee")
     return total
 
 
 @triton.jit(do_not_specialize=["count", "experts"], do_not_specialize_on_alignment=["bounds"])
 def grouped_matmul(  # type: ignore[no-untyped-def]
-    x, w, scales, zeros, column_groups, y, order, bounds, routing_weights,
+    x, w, scales, row_scales, zeros, column_groups, y, order, bounds, routing_weights,
     count, experts, N, K, groups, phase, part_rows,
     GATED: tl.constexpr, TOP_K: tl.constexpr, LANES: tl.constexpr,
     FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr, ONE_GROUP: tl.constexpr,
@@ -103,6 +114,10 @@ def grouped_matmul(  # type: ignore[no-untyped-def]
                 second, a, w, scales, zeros, column_groups, rows + N, ns < N, start, K, groups, phase, part_rows,
                 FORMAT, ROW_BLOCK, GROUP, ONE_GROUP, BK,
             )  # fmt: skip
+    if row_scales is not None:
+        first *= tl.load(row_scales + rows, mask=ns < N, other=0.0)[None, :]
+        if GATED:
+            second *= tl.load(row_scales + rows + N, mask=ns < N, other=0.0)[None, :]
     if GATED:
         first = first / (1.0 + tl.exp(-first)) * second
     elif order is not None:

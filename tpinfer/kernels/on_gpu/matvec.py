@@ -7,10 +7,10 @@ and no second launch has to add up parts.
 import triton
 import triton.language as tl
 
-from tpinfer.kernels.on_gpu.matmul import FP8, FP8_BITS, INT4, PLAIN
+from tpinfer.kernels.on_gpu.matmul import FP4, FP4_BITS, FP8, FP8_BITS, INT4, PLAIN
 
-#: An E4M3 byte, shifted, is the float32 of 2^-120 of its value. The inputs make up this much, and the scale the rest.
-FP8_INPUT_GAIN, FP8_SCALE_GAIN = tl.constexpr(2.0**80), tl.constexpr(2.0**40)
+#: Shifted into a float32, FP8 is 2^-120 of its value and FP4 2^-126. The inputs make up most, and the result the rest.
+INPUT_GAIN, FP8_RESULT_GAIN, FP4_RESULT_GAIN = tl.constexpr(2.0**80), tl.constexpr(2.0**40), tl.constexpr(2.0**46)
 #: The top bits of a float32's mantissa.
 TOP_4, TOP_8 = tl.constexpr(0x00780000), tl.constexpr(0x007F8000)
 #: The bits of 24.0 and of 384.0. With a signed value in the mantissa's top, each becomes that much more.
@@ -22,6 +22,8 @@ def level(word, index: tl.constexpr, FORMAT: tl.constexpr):  # type: ignore[no-u
     """One of a word's weights, by bit operations alone, and so off by a gain or an offset."""
     if FORMAT == FP8:
         bits = (word << (24 - 8 * index)) >> 4 & FP8_BITS
+    elif FORMAT == FP4:
+        bits = (word << (28 - 4 * index)) >> 6 & FP4_BITS
     elif FORMAT == INT4:
         bits = (word << (19 - 4 * index) if index < 5 else word >> (4 * index - 19)) & TOP_4 ^ BITS_OF_24
     else:
@@ -31,7 +33,7 @@ def level(word, index: tl.constexpr, FORMAT: tl.constexpr):  # type: ignore[no-u
 
 @triton.jit
 def add_products(  # type: ignore[no-untyped-def]
-    sums, x, w, scales, zeros, rows, gain, K, row_words, groups, phase,
+    sums, x, w, scales, row_scales, zeros, rows, gain, K, row_words, groups, phase,
     FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr, PER_WORD: tl.constexpr, BW: tl.constexpr,
 ):  # fmt: skip
     """`sums` is [rows, BW]. The caller adds up its lanes, and a lane takes one word of each row a turn."""
@@ -46,16 +48,19 @@ def add_products(  # type: ignore[no-untyped-def]
             part, input_sum = tl.zeros(stored.shape, tl.float32), tl.zeros(words.shape, tl.float32)
             for index in tl.static_range(PER_WORD):
                 inputs = tl.load(x + words * PER_WORD + index, mask=live, other=0.0).to(tl.float32)
-                inputs *= gain * (FP8_INPUT_GAIN if FORMAT == FP8 else 1.0)
+                inputs *= gain * (INPUT_GAIN if FORMAT == FP8 or FORMAT == FP4 else 1.0)
                 part += level(stored, index, FORMAT) * inputs
                 input_sum += inputs
             at = scale_rows + (words * PER_WORD + phase) // GROUP
-            if FORMAT != FP8:
+            if FORMAT != FP8 and FORMAT != FP4:
                 offset = 24.0 if FORMAT == INT4 else 384.0
                 if zeros is not None:
                     offset = offset + tl.load(zeros + at, mask=live, other=0).to(tl.float32)
                 part -= offset * input_sum
-            sums += part * tl.load(scales + at, mask=live, other=0.0)
+            scale = tl.load(scales + at, mask=live, other=0.0).to(tl.float32)
+            if row_scales is not None:
+                scale *= tl.load(row_scales + rows[:, None])
+            sums += part * scale
     return sums
 
 
@@ -63,7 +68,7 @@ def add_products(  # type: ignore[no-untyped-def]
 # then be another thread's, and would have to pass through shared memory.
 @triton.jit(do_not_specialize=["row_words"])
 def matvec(  # type: ignore[no-untyped-def]
-    x, w, scales, zeros, y, ids, routing_weights, N, K, row_words, groups, phase,
+    x, w, scales, row_scales, zeros, y, ids, routing_weights, N, K, row_words, groups, phase,
     GATED: tl.constexpr, TOP_K: tl.constexpr, SUMMED: tl.constexpr,
     FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr,
     PER_WORD: tl.constexpr, BR: tl.constexpr, BW: tl.constexpr,
@@ -80,10 +85,10 @@ def matvec(  # type: ignore[no-untyped-def]
         if routing_weights is not None:
             gain = tl.load(routing_weights + pair).to(tl.float32)
         sums = add_products(
-            sums, x + pair // TOP_K * K, w, scales, zeros, rows, gain, K, row_words, groups, phase,
+            sums, x + pair // TOP_K * K, w, scales, row_scales, zeros, rows, gain, K, row_words, groups, phase,
             FORMAT, ROW_BLOCK, GROUP, PER_WORD, BW,
         )  # fmt: skip
-    out = tl.sum(sums, 1) * (FP8_SCALE_GAIN if FORMAT == FP8 else 1.0)
+    out = tl.sum(sums, 1) * (FP8_RESULT_GAIN if FORMAT == FP8 else FP4_RESULT_GAIN if FORMAT == FP4 else 1.0)
     if GATED:
         halves, is_gate = tl.reshape(out, (2, BN)), tl.arange(0, 2)[:, None] == 0
         gate, up = tl.sum(tl.where(is_gate, halves, 0.0), 0), tl.sum(tl.where(is_gate, 0.0, halves), 0)

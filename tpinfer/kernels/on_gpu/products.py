@@ -17,7 +17,7 @@ PROGRAMS = 256
 SMALLEST_PROGRAM = 8192
 #: The tokens in a tile, when there are few and when there are many.
 SMALL_TILE, LARGE_TILE = 16, 64
-FORMATS = {"fp8": matmul.FP8, "int4": matmul.INT4, "int8": matmul.INT8}
+FORMATS = {"fp8": matmul.FP8, "int4": matmul.INT4, "int8": matmul.INT8, "fp4": matmul.FP4}
 
 
 class Routing(NamedTuple):
@@ -62,8 +62,9 @@ def by_token(
     lanes = min(next_power_of_2(words.shape[-1]), 256 * per_thread)
     y = x.new_empty((count, width))
     matvec.matvec[count, cdiv(weight.rows, block_rows)](
-        x, words, weight.scales, weight.zeros, y, ids, routing_weights, width, weight.columns, words.shape[-1],
-        **_packing(weight), GATED=gated, TOP_K=top_k, SUMMED=summed, PER_WORD=weight.columns // words.shape[-1],
+        x, words, weight.scales, weight.row_scales, weight.zeros, y, ids, routing_weights,
+        width, weight.columns, words.shape[-1], **_packing(weight),
+        GATED=gated, TOP_K=top_k, SUMMED=summed, PER_WORD=weight.columns // words.shape[-1],
         BR=block_rows, BW=lanes, num_warps=max(4, lanes // per_thread // 32),
     )  # fmt: skip
     return y
@@ -81,15 +82,15 @@ def by_tile(
     columns, depth = (32, 128) if tile == SMALL_TILE else (64, 64)
     if x.dtype == torch.float32 or weight.packing or not has_tensor_cores(x.device):
         depth //= 2  # to stay within the registers, and the 99 KiB of shared memory on consumer cards
-    needs_more_registers = weight.packing and (tile == LARGE_TILE or not has_tensor_cores(x.device))
+    needs_more_registers = not has_tensor_cores(x.device) or (weight.packing and tile == LARGE_TILE)
     within_group = math.gcd(depth, weight.packing.group, weight.packing.phase) if weight.packing else depth
     is_one_group = weight.column_groups is None and within_group >= 16  # the least that the tensor cores take
     matmul.grouped_matmul[cdiv(count, tile) + min(experts, count) - 1, cdiv(width, columns)](
-        x, weight.data, weight.scales, weight.zeros, weight.column_groups, y, *(routing or (None,) * 3),
+        x, *_tensors(weight), y, *(routing or (None,) * 3),
         count, experts, width, weight.columns, part_rows=_part_rows(weight), **_packing(weight),
         GATED=gated, TOP_K=count // len(x), LANES=next_power_of_2(experts), ONE_GROUP=is_one_group,
         BM=tile, BN=columns, BK=within_group if is_one_group else depth,
-        num_stages=3, num_warps=8 if needs_more_registers else 4,
+        num_stages=2 if needs_more_registers else 3, num_warps=8 if needs_more_registers else 4,
     )  # fmt: skip
     return y
 
@@ -97,27 +98,32 @@ def by_tile(
 def unpacked_rows(weight: Weight, rows: range, dtype: torch.dtype) -> Tensor:
     """Return some rows of a dense layer in floats."""
     out = weight.data.new_empty((len(rows), weight.columns), dtype=dtype)
-    _unpack(weight, None, rows.start, out)
+    _unpack(weight, None, rows.start, out[None])
     return out
 
 
 def unpacked_experts(weight: Weight, experts: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the listed experts in floats, [experts, rows, columns]."""
     out = experts.new_empty((len(experts), weight.rows, weight.columns), dtype=dtype)
-    _unpack(weight, experts, 0, out.flatten(0, 1))
+    _unpack(weight, experts, 0, out)
     return out
 
 
 def _unpack(weight: Weight, experts: Tensor | None, first_row: int, out: Tensor) -> None:
     if not out.numel():
         return
-    tile_runs = min(32, math.gcd(weight.columns // 8, 32) * 4)  # little of a row's last tile is then empty
-    tile_rows = 512 // tile_runs
-    unpack.unpack[cdiv(len(out), tile_rows), cdiv(weight.columns, 8 * tile_runs)](
-        weight.data, weight.scales, weight.zeros, weight.column_groups, experts, out,
-        first_row, len(out), weight.rows, weight.columns, part_rows=_part_rows(weight), **_packing(weight),
-        IN_WORDS=is_in_words(weight), BR=tile_rows, BW=tile_runs,
+    tile_runs = max(4, math.gcd(weight.columns // 8, 256))  # which for usual widths leaves no tile part empty
+    tile_rows = 1024 // tile_runs
+    matrices, rows, columns = out.shape
+    unpack.unpack[cdiv(rows, tile_rows), cdiv(columns, 8 * tile_runs), matrices](
+        *_tensors(weight), experts, out, first_row, rows, weight.rows, K=columns,
+        part_rows=_part_rows(weight), **_packing(weight),
+        ONE_GROUP=is_in_words(weight) and columns % 8 == 0, BR=tile_rows, BRUNS=tile_runs,
     )  # fmt: skip
+
+
+def _tensors(weight: Weight) -> tuple[Tensor | None, ...]:
+    return weight.data, weight.scales, weight.row_scales, weight.zeros, weight.column_groups
 
 
 def _part_rows(weight: Weight) -> int:

@@ -3,47 +3,57 @@
 import triton
 import triton.language as tl
 
-from tpinfer.kernels.on_gpu.matmul import FP8, INT4, PLAIN, from_fp8
+from tpinfer.kernels.on_gpu.matmul import FP4, FP4_BITS, FP8, FP8_BITS, INT4, PLAIN
+from tpinfer.kernels.on_gpu.matvec import BITS_OF_24, TOP_4
 
 
-@triton.jit(do_not_specialize=["first_row"])
+@triton.jit
 def unpack(  # type: ignore[no-untyped-def]
-    w, scales, zeros, column_groups, experts, out, first_row, count, N, K, groups, phase, part_rows,
-    FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr, IN_WORDS: tl.constexpr,
-    BR: tl.constexpr, BW: tl.constexpr,
+    w, scales, row_scales, zeros, column_groups, experts, out, first_row, count, N, groups, part_rows,
+    K: tl.constexpr, phase: tl.constexpr, FORMAT: tl.constexpr, ROW_BLOCK: tl.constexpr, GROUP: tl.constexpr,
+    ONE_GROUP: tl.constexpr, BR: tl.constexpr, BRUNS: tl.constexpr,
 ):  # fmt: skip
-    """Write `count` rows from `first_row`, or those of the listed `experts`, which have N rows each.
+    """Write `count` rows from `first_row`, of the one matrix or of each of the listed `experts`, which have N rows.
 
-    A tile is [BR rows, BW runs, 8 columns]. IN_WORDS: a run's columns share a scale, which is then loaded once.
+    A tile is [BR rows, BRUNS runs, 8 columns]. ONE_GROUP: a run's columns share a scale, which is loaded once.
     """
     places = (tl.program_id(0) * BR + tl.arange(0, BR))[:, None, None]
-    runs = (tl.program_id(1) * BW + tl.arange(0, BW))[None, :, None]
+    runs = (tl.program_id(1) * BRUNS + tl.arange(0, BRUNS))[None, :, None]
     lanes = tl.arange(0, 8)[None, None, :]
     ks = runs * 8 + lanes
-    has_run = (places < count) & (runs * 8 < K)
-    mask = (places < count) & (ks < K)
-    if experts is None:
-        rows = (first_row + places).to(tl.int64)
-    else:
-        rows = tl.load(experts + places // N, mask=places < count, other=0) * N + places % N
+    has_run = places < count if K % (8 * BRUNS) == 0 else (places < count) & (runs * 8 < K)
+    mask = has_run if ONE_GROUP else (places < count) & (ks < K)
+    # Only where a matrix begins needs 64 bits.
+    top = (tl.program_id(2) * 0 if experts is None else tl.load(experts + tl.program_id(2))).to(tl.int64) * N
+    rows = first_row + places
 
-    if FORMAT == INT4:
-        values = (tl.load(w + rows * (K // 8) + runs, mask=has_run, other=0) << (28 - 4 * lanes)) >> 28
+    # As in `matvec`, bit operations make floats that are off by a gain or an offset, and the scale makes up for it.
+    gain, offset = 1.0, 0.0
+    if FORMAT == INT4 or FORMAT == FP4:
+        words = tl.load(w + top * (K // 8) + (rows * (K // 8) + runs), mask=has_run, other=0) << (28 - 4 * lanes)
+        if FORMAT == INT4:
+            values, offset = (words >> 9 & TOP_4 ^ BITS_OF_24).to(tl.float32, bitcast=True), 24.0
+        else:  # 2^126 times a scale could overflow
+            values = (words >> 6 & FP4_BITS).to(tl.float32, bitcast=True) * 2.0**126
     else:
-        values = tl.load(w + rows * K + ks, mask=mask, other=0)
+        values = tl.load(w + top * K + (rows * K + ks), mask=mask, other=0)
     if FORMAT == FP8:
-        values = from_fp8(values)
+        bits = values.to(tl.int8, bitcast=True).to(tl.int32) << 20 & FP8_BITS
+        values, gain = bits.to(tl.float32, bitcast=True), 2.0**120
 
     if FORMAT != PLAIN:
-        if IN_WORDS:
-            group, has_scale = (runs * 8 + phase) // GROUP, has_run
-        elif column_groups is None:
-            group, has_scale = (ks + phase) // GROUP, mask
+        if column_groups is None:
+            group = ((runs * 8 if ONE_GROUP else ks) + phase) // GROUP
         else:
-            group, has_scale = tl.load(column_groups + rows // part_rows * K + ks, mask=mask, other=0), mask
-        at = rows // ROW_BLOCK * groups + group
-        values = values.to(tl.float32)
+            group = tl.load(column_groups + (top + rows) // part_rows * K + ks, mask=mask, other=0)
+        first, at = top // ROW_BLOCK * groups, rows // ROW_BLOCK * groups + group
+        scale = tl.load(scales + first + at, mask=mask, other=0.0).to(tl.float32) * gain
+        if row_scales is not None:
+            scale = scale * tl.load(row_scales + top + rows, mask=places < count, other=0.0)
         if zeros is not None:
-            values = values - tl.load(zeros + at, mask=has_scale, other=0).to(tl.float32)
-        values = values * tl.load(scales + at, mask=has_scale, other=0.0)
-    tl.store(out + places.to(tl.int64) * K + ks, values.to(out.dtype.element_ty), mask=mask)
+            offset = offset + tl.load(zeros + first + at, mask=mask, other=0).to(tl.float32)
+        values = values.to(tl.float32) * scale
+        if FORMAT != FP8 and FORMAT != FP4:
+            values = values - offset * scale
+    matrix = out + tl.program_id(2).to(tl.int64) * count * K
+    tl.store(matrix + (places * K + ks), values.to(out.dtype.element_ty), mask=mask)

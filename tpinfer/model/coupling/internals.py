@@ -5,7 +5,7 @@ import dis
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -159,9 +159,14 @@ def routes_tokens(module: Layer) -> bool:
 
 def expert_traits(module: Layer) -> ExpertTraits:
     if routes_tokens(module):
-        return ExpertTraits(module.has_gate, module.is_transposed, module.is_concatenated)
+        return ExpertTraits(module.has_gate, module.is_transposed and not is_turned(module), module.is_concatenated)
     is_transposed = "bmm" in names_used(module) and not is_turned(module)
     return ExpertTraits(hasattr(module, "gate_up_proj"), is_transposed, is_concatenated=True)
+
+
+def expert_gate(module: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return what these experts do between their two matrices."""
+    return module._apply_gate
 
 
 def is_turned(module: Layer) -> bool:

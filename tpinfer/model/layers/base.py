@@ -30,6 +30,8 @@ class Workload:
     cuda: bool
     #: Of one layer's keys and values, while they are gathered, widened and put in order.
     context_copies: int = 1
+    is_packed: bool = False
+    is_turing: bool = False
 
 
 class LayerKind:

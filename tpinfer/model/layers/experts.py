@@ -1,6 +1,7 @@
 """Routed experts. Every rank takes a slice of every expert, so that all do equal work whichever a token picks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from transformers import PreTrainedModel
 
 from tpinfer import log
 from tpinfer.kernels import Kernels, Weight
+from tpinfer.kernels.streamed import Streamer
 from tpinfer.model.coupling import internals
 from tpinfer.model.coupling.layer import Layer
 from tpinfer.model.layers.base import LayerKind, ModulePlan, Workload, local_width, mixes_features, refuse_to_cut
 from tpinfer.model.partition import Block, Shard, Sharding, width_unit
+from tpinfer.options.step_limits import GRAPH_SIZES, UNPACKED_EXPERT_BYTES
 
 
 class Experts(LayerKind):
@@ -48,7 +51,18 @@ class Experts(LayerKind):
             return work.tokens * len(module.down_proj) * (3 * hidden + 3 * local_width(shard)) * work.itemsize
         routing = len(module.down_proj) * 12
         products = top_k * (local_width(shard) + hidden) * work.itemsize if work.cuda else hidden * 8
-        return int(work.tokens * (routing + products))
+        return int(work.tokens * (routing + products)) + _long_chunk_bytes(module, shard, work)
+
+
+def _long_chunk_bytes(module: Layer, shard: Shard, work: Workload) -> int:
+    """A GPU expands packed experts for a long chunk. Turing copies any, and pads their inputs and outputs."""
+    if not work.cuda or work.tokens <= GRAPH_SIZES[-1] or not (work.is_packed or work.is_turing):
+        return 0
+    hidden = work.text_config.hidden_size
+    pairs = work.tokens * getattr(work.text_config, "num_experts_per_tok", 8)
+    expanded = min(UNPACKED_EXPERT_BYTES, len(module.down_proj) * 2 * local_width(shard) * hidden * work.itemsize)
+    padded = 2 * pairs * (hidden + 2 * local_width(shard)) * work.itemsize if work.is_turing else 0
+    return int(expanded + padded)
 
 
 def is_experts(module: Layer) -> bool:
@@ -62,12 +76,13 @@ def takes_copies(module: Layer) -> bool:
 
 
 def hold_by_rows(model: PreTrainedModel) -> None:
-    """Turn Llama 4's experts from [experts, inputs, outputs] to the way round that packed weights have.
+    """Turn experts such as Llama 4's and gpt-oss's from [experts, inputs, outputs] to the way that packed weights are.
 
     The model has no weights yet. Those experts then run only on the kernels.
     """
     for module in model.modules():
-        if takes_copies(module):
+        is_routed = is_experts(module) and internals.routes_tokens(module) and not module.has_post_expert_norm
+        if takes_copies(module) or (is_routed and module.is_transposed and module.has_gate):
             module.is_turned = True
             module.top_k = model.config.get_text_config().num_experts_per_tok
             for name in ("gate_up_proj", "down_proj"):
@@ -78,22 +93,43 @@ def has_kernel(module: Layer) -> bool:
     return internals.has_plain_experts(module) or internals.is_turned(module)
 
 
-def use_kernel(module: Layer, kernels: Kernels) -> None:
+def use_kernels(modules: Sequence[Layer], kernels: Kernels, device: torch.device) -> None:
+    """Put a model's experts, in the order of its layers, on the kernels."""
+    runs = {module: _kernel_for(module, kernels) for module in modules}
+    on_host = [module for module in modules if module.down_proj.device != device and module.down_proj.numel()]
+    streamed = [module for module in on_host if runs[module] and kernels.static]
+    if streamed:
+        streamer = Streamer(kernels, [_weights(module) for module in streamed], device)
+        runs |= {module: partial(streamer.run, layer) for layer, module in enumerate(streamed)}
+    for module, run in runs.items():
+        if run:
+            module.forward = _on_copies(run, len(module.down_proj), module.top_k) if takes_copies(module) else run
+
+
+def _weights(module: Layer) -> tuple[Weight, Weight]:
+    return Weight.of(module, "gate_up_proj"), Weight.of(module, "down_proj")
+
+
+def _kernel_for(module: Layer, kernels: Kernels) -> Callable[..., Tensor] | None:
+    name = type(module).__name__
     if not has_kernel(module):
-        log.note_once(f"{type(module).__name__} run on Transformers' own code, more slowly than tpinfer's kernels.")
+        log.note_once(f"{name} run on Transformers' own code, more slowly than tpinfer's kernels.")
         kernels.static = False
-        return
+        return None
+    gate_up, down = _weights(module)
+    if internals.is_turned(module) and not takes_copies(module):
+        log.note_once(f"{name} have a gate of their own, so they run one by one, which is slower.")
+        kernels.static = False
+        biases = (getattr(module, "gate_up_proj_bias", None), getattr(module, "down_proj_bias", None))
+        return kernels.experts_one_by_one(gate_up, down, internals.expert_gate(module), biases)
     activation = module.act_fn
     if "SiLU" in type(activation).__name__:
         activation = F.silu
     else:
         log.note_once(f"Experts with {type(activation).__name__} run on the slower torch path.")
-    gate_up = Weight.of(module, "gate_up_proj")
-    down = Weight.of(module, "down_proj")
     if gate_up.lora_a is not None or down.lora_a is not None:
         log.note_once("An adapter cannot be merged into quantised experts, so they run on the slower torch path.")
-    run = kernels.experts(gate_up, down, activation)
-    module.forward = _on_copies(run, len(gate_up.data), module.top_k) if internals.is_turned(module) else run
+    return kernels.experts(gate_up, down, activation)
 
 
 def _on_copies(run: Callable[..., Tensor], num_experts: int, top_k: int) -> Callable[[Tensor], Tensor]:

@@ -14,11 +14,10 @@ from tpinfer.model.layers import experts
 
 def use_weight_kernels(model: PreTrainedModel, kernels: Kernels, every_linear: bool) -> None:
     """Put the experts and the packed layers, which stock code cannot read, on the kernels. Other layers may follow."""
+    experts.use_kernels([module for module in model.modules() if experts.is_experts(module)], kernels, model.device)
     for module in model.modules():
         is_plain_linear = type(module) is nn.Linear  # a subclass has a forward of its own
-        if experts.is_experts(module):
-            experts.use_kernel(module, kernels)
-        elif is_plain_linear and (every_linear or hasattr(module, "weight_packing")):
+        if is_plain_linear and (every_linear or hasattr(module, "weight_packing")):
             module.forward = _linear(Weight.of(module), module.bias, kernels)
 
 

@@ -6,19 +6,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tpinfer.kernels.attention import FP8_BYTES, LARGEST_FP8, as_cached
 from tpinfer.model.weights.adapter import LowRank
 from tpinfer.model.weights.holding import Holding
+from tpinfer.model.weights.quantization import at_load
 from tpinfer.model.weights.quantization import tensors as quantised
 from tpinfer.model.weights.quantization.scheme import Scheme
 from tpinfer.model.weights.slices import SliceReader
 from tpinfer.model.weights.stored import Fragment
 
 #: Elements that are widened to float32 at once, to be changed.
-STEP_ELEMENTS = 2**19
+STEP_ELEMENTS = {"cpu": 2**19, "cuda": 2**21}
 
 
 class _Box(NamedTuple):
@@ -45,7 +44,8 @@ def fill(
             if fragment.scheme:
                 _copy_packed(tensors["data"], companions, holding, fragment, fragment.scheme, box, reader)
             elif holding.packing or change:
-                for rows in _few_rows(box, is_stack=holding.is_stack and fragment.expert is None):
+                is_stack = holding.is_stack and fragment.expert is None
+                for rows in _few_rows(box, STEP_ELEMENTS[reader.device.type], is_stack):
                     _compute(tensors["data"], companions, holding, fragment, rows, change, reader)
             else:
                 for target, there in _contiguous(tensors["data"][box.here], box.there):
@@ -106,7 +106,10 @@ def _copy_packed(
     groups = slice(holding.groups.start, holding.groups.stop)
     blocks = torch.arange(stored_rows.start, stored_rows.stop, row_block) // (scheme.block_rows or fragment.shape[-2])
     place = (*lead, _divided(rows, row_block))
-    companions["scales"][place] = quantised.read_scales(fragment, reader)[..., groups].index_select(-2, blocks).float()
+    scales = quantised.read_scales(fragment, reader)[..., groups].index_select(-2, blocks)
+    companions["scales"][place] = quantised.scales_as_floats(scales).to(holding.packing.scale_dtype)
+    if "row_scales" in companions:
+        companions["row_scales"][(*lead, rows)] = quantised.read_whole_scale(fragment, reader)
     if scheme.has_zeros:
         companions["zeros"][place] = quantised.read_zeros(fragment, scheme, reader)[..., groups].index_select(
             -2, blocks
@@ -116,17 +119,17 @@ def _copy_packed(
         companions["column_groups"][(*lead, part)] = reader.view(fragment.column_groups, (stored_columns,))
 
 
-def _few_rows(box: _Box, is_stack: bool) -> Iterator[_Box]:
+def _few_rows(box: _Box, elements: int, is_stack: bool) -> Iterator[_Box]:
     """Cut a box into runs of rows. A stack of experts is taken one expert at a time."""
     if is_stack:
         for expert in range(box.there[0].stop):
-            for run in _few_rows(_Box((expert, *box.here[1:]), box.there[1:]), is_stack=False):
+            for run in _few_rows(_Box((expert, *box.here[1:]), box.there[1:]), elements, is_stack=False):
                 yield _Box(run.here, (slice(expert, expert + 1), *run.there))
         return
     first = len(box.here) - len(box.there)
     here, *rest = box.here[first:]
     there, *rest_there = box.there
-    step = max(1, STEP_ELEMENTS // math.prod(span.stop - span.start for span in rest))
+    step = max(1, elements // math.prod(span.stop - span.start for span in rest))
     for offset in range(0, here.stop - here.start, step):
         count = min(step, here.stop - here.start - offset)
         rows, stored_rows = (slice(span.start + offset, span.start + offset + count) for span in (here, there))
@@ -147,18 +150,17 @@ def _compute(
     packing = holding.packing
     if packing:  # whole groups, which may reach past the rank's own columns
         there = (*there[:-1], slice(holding.groups.start * packing.group, holding.groups.stop * packing.group))
-    values = reader.view(fragment.values, there).to(data.device).float()
+    values = reader.view(fragment.values, there).to(reader.device).float()
     if holding.is_stack and fragment.expert is None:
         values = values[0]
         there = there[1:]
     if change:
         rows = slice(fragment.first_row + there[0].start, fragment.first_row + there[0].stop)
-        values = values + change.at(box.here[0] if holding.is_stack else None, rows, there[1:], data.device)
+        values = values + change.at(box.here[0] if holding.is_stack else None, rows, there[1:], reader.device)
     if not packing:
-        data[box.here] = values.to(data.dtype)
+        data[box.here] = values.to(data.device, data.dtype)
         return
-    groups = F.pad(values, (0, -values.shape[1] % packing.group)).unflatten(1, (-1, packing.group))
-    scales = groups.abs().amax(-1).div_(LARGEST_FP8).clamp_(min=torch.finfo(torch.float32).tiny)
-    levels = as_cached(groups / scales[..., None], FP8_BYTES).flatten(1)
-    data[box.here] = levels[:, packing.phase : packing.phase + holding.shape[-1]]
-    companions["scales"][box.here[:-1]] = scales.cpu()
+    stored, found = at_load.pack(values, packing, holding.shape[-1])
+    data[box.here[:-1]] = stored.to(data.device)
+    for name, tensor in found.items():
+        companions[name][box.here[:-1]] = tensor.to("cpu", companions[name].dtype)

@@ -57,7 +57,9 @@ def packed(floats: Holding, scheme: Scheme, all_columns: int, row_parts: int, ad
     [own_columns] = floats.spans(-1)
     packing, groups = scheme.packing(floats.spans(-2), own_columns, all_columns)
     grid = (*lead, rows // packing.row_block, len(groups))
-    companions: dict[str, TensorSpec] = {"scales": (grid, torch.float32)}
+    companions: dict[str, TensorSpec] = {"scales": (grid, packing.scale_dtype)}
+    if scheme.format == "fp4":
+        companions["row_scales"] = ((*lead, rows, 1), torch.float32)
     if scheme.has_zeros:
         companions["zeros"] = (grid, torch.int8)
     if scheme.is_reordered:

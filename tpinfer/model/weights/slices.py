@@ -23,6 +23,7 @@ class SliceReader:
     """Reads through a memory map, since safetensors' other backend reads a whole tensor to give a slice of it."""
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.file: Path | None = None
         self.handle: Any = None
         self.mapped = 0
@@ -47,6 +48,8 @@ class SliceReader:
             self.handle = safe_open(stored.file, "pt")
             self.mapped = 0
         whole = self.handle.get_slice(stored.key)[...]
+        if whole.ndim > len(stored.shape) > 0:
+            whole = whole.flatten(len(stored.shape) - 1)
         part = (whole.mT if stored.transposed else whole)[index]
         self.mapped += (
             1 + sum((size - 1) * step for size, step in zip(part.shape, part.stride()))
@@ -70,7 +73,7 @@ class SliceReader:
 
     @contextmanager
     def _staged(self, target: Tensor) -> Iterator[Tensor]:
-        if self.stages is None or target.nbytes > STEP_BYTES:
+        if self.stages is None or not target.is_cuda or target.nbytes > STEP_BYTES:
             yield target
             return
         buffer, sent = next(self.stages)

@@ -44,6 +44,7 @@ class Fragment:
     #: If it is quantised.
     scheme: Scheme | None = None
     scales: StoredTensor | None = None
+    whole_scale: StoredTensor | None = None
     zeros: StoredTensor | None = None
     column_groups: StoredTensor | None = None
 

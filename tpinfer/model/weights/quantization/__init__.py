@@ -7,8 +7,8 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from tpinfer.errors import InputError, reading
-from tpinfer.model.weights.quantization import methods
-from tpinfer.model.weights.quantization.scheme import Quantization, Scheme, refuse
+from tpinfer.model.weights.quantization import at_load, methods
+from tpinfer.model.weights.quantization.scheme import Quantization, refuse
 from tpinfer.model.weights.quantization.settings import find_settings, judge_other_settings
 
 METHODS: dict[str, Callable[[Mapping[str, Any]], Quantization]] = {
@@ -18,22 +18,23 @@ METHODS: dict[str, Callable[[Mapping[str, Any]], Quantization]] = {
     "auto-round": methods.AutoRound,
     "compressed-tensors": methods.CompressedTensors,
     "modelopt": methods.ModelOpt,
+    "mxfp4": methods.Mxfp4,
 }
-#: For --quantization fp8. A scale goes by the whole matrix's columns, so that no rank count changes a value.
-PACKED_AT_LOAD = Scheme("fp8", "bytes", block_rows=1, group=128)
+#: vLLM's names for some of them.
+OTHER_NAMES = {"modelopt_fp4": "modelopt", "modelopt_mixed": "modelopt"}
 
 
 def read_quantization(config: PreTrainedConfig, folder: Path, asked: str | None) -> Quantization | None:
     """`asked` is --quantization, which for a checkpoint that is already quantised may only name its method."""
     settings = find_settings(config, folder)
     if not settings:
-        if asked not in (None, "fp8"):
-            raise InputError(f"--quantization {asked} was given for a checkpoint in floats, which takes only fp8.")
+        if asked not in (None, *at_load.METHODS):
+            raise InputError(f"--quantization {asked} was given for a checkpoint in floats, which takes fp8 or int4.")
         return None
     method = str(settings.get("quant_method") or _unnamed_method(settings))
     if method not in METHODS:
         refuse(method)
-    if asked not in (None, method):
+    if asked and OTHER_NAMES.get(asked, asked) != method:
         raise InputError(f"--quantization {asked} was given, and this checkpoint is already quantised with {method}.")
     with reading("The checkpoint's quantization_config"):
         quantization = METHODS[method](settings)

@@ -2,11 +2,20 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, ClassVar
 
 from tpinfer.kernels.weights import INT4_PER_WORD
-from tpinfer.model.weights.quantization.scheme import Quantization, Scheme, Storage, integer_scheme, refuse
+from tpinfer.model.weights.quantization.scheme import (
+    MXFP4,
+    NVFP4,
+    Quantization,
+    Scheme,
+    Storage,
+    integer_scheme,
+    refuse,
+)
 from tpinfer.model.weights.quantization.settings import Settings
 
 WIDE_ACTIVATIONS = "The checkpoint also quantises activations. tpinfer keeps those in --dtype, which is more exact."
@@ -53,23 +62,50 @@ class Fp8(_Uniform):
 
 
 class ModelOpt(Quantization):
-    #: By `quant_algo`, the rows that a scale covers.
-    BLOCK_ROWS = {"FP8": 0, "FP8_PER_CHANNEL_PER_TOKEN": 1}  # noqa: RUF012
+    SCHEMES: ClassVar = {
+        "FP8": Scheme("fp8", "bytes", 0, 0),
+        "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8", "bytes", 1, 0),
+        "NVFP4": NVFP4,
+        "W4A16_NVFP4": NVFP4,
+        "MXFP4": MXFP4,
+        "W4A8_MXFP4_FP8": MXFP4,
+    }
     remark = WIDE_ACTIVATIONS
 
     def __init__(self, settings: Settings) -> None:
-        algorithm = settings.get("quant_algo")
-        if algorithm not in self.BLOCK_ROWS:
-            mixed = {layer.get("quant_algo") for layer in (settings.get("quantized_layers") or {}).values()}
-            refuse(f"modelopt's {' and '.join(sorted(map(str, mixed or [algorithm])))}")
-        self.only = _fp8_scheme("modelopt", self.BLOCK_ROWS[algorithm], 0)
+        layers = settings.get("quantized_layers") or {}
+        self.by_module = {_local(name): self._scheme_of(layer) for name, layer in layers.items()}
+        self.usual = None if layers else self._scheme_of(settings)
         self.ignored = list(map(_local, settings.get("ignore") or []))
 
+    def _scheme_of(self, settings: Settings) -> Scheme:
+        algorithm = settings.get("quant_algo")
+        if algorithm not in self.SCHEMES:
+            refuse(f"modelopt's {algorithm}")
+        scheme = self.SCHEMES[algorithm]
+        return replace(scheme, group=settings.get("group_size") or scheme.group) if scheme.group else scheme
+
+    def _find(self, name: str) -> Scheme | None:
+        """A mixed checkpoint lists each module, or the one around it."""
+        parts = _local(name).split(".")
+        around = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+        return next(filter(None, map(self.by_module.get, around)), self.usual)
+
     def scheme(self, name: str) -> Scheme:
-        return self.only
+        return self._find(name) or refuse(f"modelopt, with no scheme for the weights of {name}")
 
     def packs(self, name: str, is_in_decoder: bool) -> bool:
-        return not _is_listed(name, self.ignored) and not any(fnmatchcase(_local(name), glob) for glob in self.ignored)
+        is_ignored = _is_listed(name, self.ignored) or any(fnmatchcase(_local(name), glob) for glob in self.ignored)
+        return self._find(name) is not None and not is_ignored
+
+
+class Mxfp4(_Uniform):
+    """gpt-oss's, which packs only the experts."""
+
+    only = MXFP4
+
+    def packs(self, name: str, is_in_decoder: bool) -> bool:
+        return ".experts." in name
 
 
 class Awq(_Uniform):
@@ -193,11 +229,18 @@ def _matches(name: str, targets: Iterable[str]) -> bool:
     return any(map(is_match, targets))
 
 
+def _is_fp4(weights: Settings) -> bool:
+    is_in_groups = weights.get("group_size") in (NVFP4.group, MXFP4.group) and weights.get("symmetric", True)
+    return bool(is_in_groups) and (weights.get("type"), weights.get("num_bits")) == ("float", 4)
+
+
 def _compressed_scheme(group: Settings, usual_format: str | None) -> Scheme:
     weights = group["weights"]
     format = group.get("format") or usual_format
     strategy = weights.get("strategy") or "tensor"
     bits = weights.get("num_bits")
+    if format in ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision") and _is_fp4(weights):
+        return replace(NVFP4, group=weights["group_size"])
     covered = {
         "tensor": (0, 0),
         "channel": (1, 0),
@@ -209,6 +252,7 @@ def _compressed_scheme(group: Settings, usual_format: str | None) -> Scheme:
         "float-quantized",
         "int-quantized",
         "naive-quantized",
+        "mixed-precision",
     ):
         refuse(f"compressed-tensors in the {format} format, by {strategy}")
     block_rows, columns = covered[strategy]

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from tpinfer.errors import InputError
-from tpinfer.kernels.weights import INT4_PER_WORD, Format, Packing
+from tpinfer.kernels.weights import FOUR_BIT_FORMATS, INT4_PER_WORD, Format, Packing
 from tpinfer.model.partition import ALIGNMENT
 
-#: "bytes" has one value in each, as a rank holds them. The others have unsigned values in 32-bit words:
-#: "words" along each row; "gptq" and "gptq_v2" likewise but transposed; and "awq" along each column, shuffled.
-Storage = Literal["bytes", "words", "gptq", "gptq_v2", "awq"]
+#: "bytes" has one value in each and "nibbles" two, as a rank holds them. The others have unsigned values in 32-bit
+#: words: "words" along each row; "gptq" and "gptq_v2" likewise but transposed; and "awq" along each column, shuffled.
+Storage = Literal["bytes", "nibbles", "words", "gptq", "gptq_v2", "awq"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.format == "int4" else 8
+        return 4 if self.format in FOUR_BIT_FORMATS else 8
 
     @property
     def per_word(self) -> int:
@@ -46,6 +46,10 @@ class Scheme:
             return Packing(self.format, row_block, group), range(math.ceil(all_columns / group))
         groups = range(columns.start // group, math.ceil(columns.stop / group)) if columns else range(0)
         return Packing(self.format, row_block, group, columns.start % group), groups
+
+
+NVFP4 = Scheme("fp4", "nibbles", block_rows=1, group=16)
+MXFP4 = Scheme("fp4", "nibbles", block_rows=1, group=32)
 
 
 class Quantization:
@@ -75,5 +79,6 @@ def integer_scheme(method: str, storage: Storage, bits: object, group: int | Non
 def refuse(what: str) -> NoReturn:
     raise InputError(
         f"This checkpoint is quantised with {what}. "
-        "tpinfer reads FP8 (E4M3), and integers of 4 or 8 bits from AWQ, GPTQ, AutoRound and compressed-tensors."
+        "tpinfer reads FP8 (E4M3), NVFP4, MXFP4, and integers of 4 or 8 bits from AWQ, GPTQ, AutoRound and "
+        "compressed-tensors."
     )

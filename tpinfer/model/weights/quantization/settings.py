@@ -34,6 +34,7 @@ ONLY_VALUES = {"pack_dtype": ("int32",), "expert_dtype": ("fp8",), "weight_scale
 UNDERSTOOD = re.compile(
     r"quant_(method|algo)|method|bits|group_size|sym|zero_point|desc_act|dynamic|lm_head|version|fmt|ignore.*|.*format"
     r"|modules_.*|config_groups|extra_config|weight_(block_size|per_tensor)|scale_fmt|data_type|block_name_to_quantize"
+    r"|quantized_layers"
     r"|kv_cache.*|act.*|quantization_status|global_compression_ratio|producer|provider|meta|.*_version|backend|.*exllama.*"
     r"|damp.*|static_groups|true_sequential|.*seqlen|.*samples|iters|.*lr|amp|batch_size|dataset|tokenizer|enable_.*"
     r"|gradient_accumulate_steps|low_gpu_mem_usage|scale_dtype|to_quant_block_names|model_(name_or_path|file_base_name)"

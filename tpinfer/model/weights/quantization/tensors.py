@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -17,7 +18,9 @@ AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 #: By bits, a word with 1 in each value.
 ONES = {4: 0x11111111, 8: 0x01010101}
 #: The last names of tensors for quantised activations and caches, and of a matrix's shape, which the config gives.
-UNNEEDED = re.compile(r"((.*_)?(input|activation)|output|q|k|v|kv|prob)_(scale|zero_point)|(weight|.*_proj)_shape")
+UNNEEDED = re.compile(
+    r"((.*_)?(input|activation)|output|q|k|v|kv|prob)_((global_)?scale|zero_point)|(weight|.*_proj)_shape"
+)
 #: Rows of AWQ that are unpacked at once.
 AWQ_ROWS = 256
 
@@ -36,9 +39,16 @@ def gather(stored: dict[str, StoredTensor], quantization: Quantization) -> dict[
     for key, tensor in stored.items():
         module, _, leaf = key.rpartition(".")
         is_bytes = tensor.dtype in ("F8_E4M3", "I8") and not leaf.endswith(("_zero_point", "_scale"))
-        if leaf != "qweight" and not leaf.endswith("_packed") and not is_bytes:
+        is_nibbles = tensor.dtype == "U8" and (leaf == "weight" or leaf.endswith(("_packed", "_blocks")))
+        if leaf != "qweight" and not leaf.endswith("_packed") and not is_bytes and not is_nibbles:
             continue
         scheme = quantization.scheme(module)
+        if is_nibbles != (scheme.storage == "nibbles"):
+            raise InputError(f"Tensor {key} is stored as {tensor.dtype}, which the config does not explain.")
+        if is_nibbles:
+            name = key.removesuffix("_packed").removesuffix("_blocks")
+            fragments[name] = _fp4_fragment(name, left.pop(key), scheme, take)
+            continue
         name = f"{module}.weight" if leaf == "qweight" else key.removesuffix("_packed")
         if is_bytes != (scheme.storage == "bytes") or (
             is_bytes and (tensor.dtype == "I8") != (scheme.format == "int8")
@@ -58,12 +68,26 @@ def gather(stored: dict[str, StoredTensor], quantization: Quantization) -> dict[
     return fragments | {key: Fragment(tensor) for key, tensor in left.items()}
 
 
+def _fp4_fragment(
+    name: str, values: StoredTensor, scheme: Scheme, take: Callable[..., StoredTensor | None]
+) -> Fragment:
+    """NVFP4 has scales in FP8, and one more for the whole matrix. MXFP4 has powers of two, and no other."""
+    scales = take(f"{name}_scale", f"{name}_scales")
+    assert scales
+    if scales.dtype not in ("F8_E4M3", "U8"):
+        raise InputError(f"Tensor {scales.key} is stored as {scales.dtype}, which the config does not explain.")
+    whole_scale = take(f"{name}_scale_2", f"{name}_global_scale") if scales.dtype == "F8_E4M3" else None
+    if values.key.endswith("_blocks"):  # gpt-oss gives each group an axis of its own
+        values = replace(values, shape=(*values.shape[:-2], math.prod(values.shape[-2:])))
+    return Fragment(values, scheme=scheme, scales=scales, whole_scale=whole_scale)
+
+
 def checked(fragment: Fragment, scheme: Scheme) -> Fragment:
     """With one scale for a whole matrix given the shape of a grid."""
     *lead, rows, columns = fragment.shape
     grid = (*lead, *scheme.scale_grid(rows, columns))
     words = math.ceil(rows / scheme.per_word)
-    matrices = {"bytes": (rows, columns), "awq": (words, columns)}
+    matrices = {"bytes": (rows, columns), "nibbles": (rows, columns // 2), "awq": (words, columns)}
     fragment.values.require_shape((*lead, *matrices.get(scheme.storage, (rows, columns // scheme.per_word))))
     assert fragment.scales
     if not scheme.block_rows and math.prod(fragment.scales.shape) == math.prod(grid):
@@ -71,6 +95,8 @@ def checked(fragment: Fragment, scheme: Scheme) -> Fragment:
     fragment.scales.require_shape(grid)
     if fragment.zeros:
         fragment.zeros.require_shape(grid if scheme.storage == "bytes" else (*lead, words, grid[-1]))
+    if fragment.whole_scale and math.prod(fragment.whole_scale.shape) != 1:
+        fragment.whole_scale.require_shape(tuple(lead))
     if fragment.column_groups:
         fragment.column_groups.require_shape((columns,))
     return fragment
@@ -84,13 +110,18 @@ def copy_values(
         reader.copy(target, fragment.values, index)
         return
     *lead, rows, columns = index
+    if scheme.storage == "nibbles":
+        reader.copy(
+            target.view(torch.uint8), fragment.values, (*lead, rows, slice(columns.start // 2, columns.stop // 2))
+        )
+        return
     words = target.view(torch.int32)
     if scheme.storage == "awq":
         for start in range(rows.start, rows.stop, AWQ_ROWS):
             some = range(start, min(start + AWQ_ROWS, rows.stop))
             stored = reader.view(fragment.values, (slice(some.start // 8, math.ceil(some.stop / 8)), columns))
             levels = _unpack_rows(stored.to(target.device), scheme)[some.start % 8 :][: len(some)]
-            words[some.start - rows.start : some.stop - rows.start] = _pack_columns(levels)
+            words[some.start - rows.start : some.stop - rows.start] = pack_nibbles(levels)
     else:
         word_columns = slice(columns.start // scheme.per_word, columns.stop // scheme.per_word)
         reader.copy(words, fragment.values, (*lead, rows, word_columns))
@@ -100,6 +131,20 @@ def copy_values(
 def read_scales(fragment: Fragment, reader: SliceReader) -> Tensor:
     assert fragment.scales
     return reader.view(fragment.scales).reshape(fragment.scales.shape)
+
+
+def scales_as_floats(scales: Tensor) -> Tensor:
+    """MXFP4 stores only each scale's exponent."""
+    return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+
+
+def read_whole_scale(fragment: Fragment, reader: SliceReader) -> Tensor:
+    """Return FP4's second scale. ModelOpt multiplies by what it stores, and compressed-tensors divides."""
+    if not fragment.whole_scale:
+        return torch.ones(())
+    stored = reader.view(fragment.whole_scale).float()
+    scale = stored.reciprocal() if fragment.whole_scale.key.endswith("global_scale") else stored
+    return scale.view(()) if scale.numel() == 1 else scale[:, None, None]
 
 
 def read_zeros(fragment: Fragment, scheme: Scheme, reader: SliceReader) -> Tensor:
@@ -140,7 +185,8 @@ def _unpack_rows(words: Tensor, scheme: Scheme) -> Tensor:
     return (words[..., None, :] >> shifts[:, None] & 2**scheme.bits - 1).flatten(-3, -2)
 
 
-def _pack_columns(nibbles: Tensor) -> Tensor:
+def pack_nibbles(nibbles: Tensor) -> Tensor:
+    """[rows, columns] of values from 0 to 15, to words along each row."""
     pairs = nibbles.to(torch.uint8, memory_format=torch.contiguous_format)
     return (pairs[:, 0::2] | pairs[:, 1::2] << 4).view(torch.int32)
 
