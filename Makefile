@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test launch-check card-check census lint gpu-check
+.PHONY: install demo test launch-check page-check card-check census lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -17,10 +17,13 @@ demo: install
 
 # The two workers share the cores, so idle threads must sleep and not spin.
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(or $(TESTS),--ignore tests/card --ignore tests/launch --ignore tests/census)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(or $(TESTS),--ignore tests/card --ignore tests/launch --ignore tests/page --ignore tests/census)
 
 launch-check: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile tests/launch
+
+page-check: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest tests/page
 
 card-check: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 tests/card

@@ -1,11 +1,13 @@
-"""How far bfloat16 and FP8 move the next token's distribution: python -m benchmarks.accuracy"""
+"""How far bfloat16, FP8 and Int4 move the next token's distribution: python -m benchmarks.accuracy"""
 
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 
 import tpinfer
 from benchmarks.common import GRANITE, SMOLVLM, table
@@ -18,7 +20,27 @@ WAYS = {
     "bfloat16": {"dtype": "bfloat16"},
     "FP8 cache": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
     "FP8 weights": {"dtype": "bfloat16", "quantization": "fp8"},
+    "Int4 weights": {"dtype": "bfloat16", "quantization": "int4"},
 }
+#: llama.cpp's Q4_0 rounds every large matrix. The second row rounds only those that `-q int4` does.
+Q4_0 = {"Q4_0 in stock": r"self_attn\.._proj\.weight|experts", "Q4_0 on the experts alone": "experts"}
+
+
+def q4_0(weight):
+    """The floats that llama.cpp's Q4_0 stands for: each 32 are scaled so that the largest in size is level -8."""
+    groups = weight.unflatten(-1, (-1, 32))
+    scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
+    return ((groups / scales).nan_to_num().round().clamp(-8, 7) * scales.half()).flatten(-2)
+
+
+def q4_0_logprobs(name, messages, tokens, pattern):
+    processor = oracle.load(name)[1]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    for parameter_name, parameter in model.named_parameters():
+        if re.search(pattern, parameter_name):
+            parameter.copy_(q4_0(parameter))
+    ids = torch.cat((oracle.inputs_for(processor, messages, []).input_ids, torch.tensor([tokens[:-1]])), dim=1)
+    return model(ids).logits[0, -len(tokens) :].log_softmax(-1)
 
 
 def stock_answer(name, messages, media):
@@ -34,9 +56,13 @@ def rows_for(name, messages):
     with tpinfer.Engine(name) as engine:
         shown = engine.generate(messages, max_tokens=1)
     tokens, exact = stock_answer(name, messages, shown.media)
+    found = {}
     for way, options in WAYS.items():
         with tpinfer.Engine(name, **options) as engine:
-            own = forced_logits(engine, messages, tokens).log_softmax(-1)
+            found[way] = forced_logits(engine, messages, tokens).log_softmax(-1)
+    if name == GRANITE:
+        found |= {way: q4_0_logprobs(name, messages, tokens, pattern) for way, pattern in Q4_0.items()}
+    for way, own in found.items():
         divergence = (exact.exp() * (exact - own)).sum(-1).mean()
         same = (own.argmax(-1) == exact.argmax(-1)).float().mean()
         yield [name.partition("/")[2], shown.prompt_tokens, way, f"{divergence:.4f}", f"{same:.1%}"]

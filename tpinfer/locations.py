@@ -1,5 +1,6 @@
 """Paths and URLs as users write them. It imports no torch."""
 
+import glob
 import hashlib
 import os
 import re
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+SUBTITLE_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 #: A file up to their product in size is read whole for its digest.
 NUM_SAMPLES, SAMPLE_BYTES = 64, 2**14
 
@@ -33,6 +35,11 @@ def cache_folder() -> Path:
 def is_url(text: str) -> bool:
     scheme, found, _ = text.partition("://")
     return text[:5].lower() == "data:" or bool(found and scheme.isalnum())
+
+
+def is_upload_id(location: Any) -> bool:
+    """Whether it has the form of the id that a server gives an uploaded file."""
+    return isinstance(location, str) and bool(re.fullmatch(r"file-[\w-]{1,64}", location))
 
 
 def natural_order(path: Path) -> tuple[list[str | int], str]:
@@ -63,3 +70,14 @@ def sampled_digest(path: str) -> str | None:
     except OSError:
         return None
     return hashlib.sha256(b"".join(pieces)).hexdigest()[:16]
+
+
+def subtitles_beside(path: str, with_languages: bool = True) -> list[str]:
+    """Return such as talk.srt for talk.mp4, and then such as talk.en.srt. The second kind needs the folder's list."""
+    stem = str(Path(path).with_suffix(""))
+    found = [name + suffix for name in (stem, path) for suffix in SUBTITLE_SUFFIXES if Path(name + suffix).is_file()]
+    if found or not with_languages:
+        return found
+    language = re.compile(r"\.[a-zA-Z]{2,3}([-_]\w+)?(\.[a-z]+)?")
+    names = sorted(name for name in glob.glob(f"{glob.escape(stem)}.*") if name.lower().endswith(SUBTITLE_SUFFIXES))
+    return [name for name in names if name.rindex(".") == len(stem) or language.fullmatch(name[len(stem) : -4])]

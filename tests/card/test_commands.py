@@ -56,7 +56,9 @@ def test_video_gives_stocks_answer_with_kernels_and_graphs(card, ranks, name, dt
     outcomes = on_ranks(ranks, answer_and_count, folder, messages, options, env=environment(card, ranks))
     for rank, (result, replays, launched, contexts) in enumerate(outcomes):
         oracle.assert_same(result, oracle.answer(folder, messages, result), tolerance)
-        assert replays == GREEDY["max_tokens"] - 2  # after prefill, and the step that is recorded
+        assert replays == GREEDY["max_tokens"] - 2 + (
+            ranks > 1
+        )  # not prefill or the recorded step, but the links' trial
         assert launched >= {"attend_part", "store_heads", "rms_norm"} and contexts == {rank}
         assert ({"grouped_matmul", "matvec", "route"} <= launched) == name.endswith("moe")
 

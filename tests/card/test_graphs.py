@@ -63,8 +63,8 @@ def test_a_layer_of_a_recorded_step_is_thirteen_operations_and_a_shared_expert_a
 
 
 def outlive_another_engine(folder):
-    with tpinfer.Engine(folder) as kept:
-        with tpinfer.Engine(folder) as closed:
+    with tpinfer.Engine(folder, max_num_seqs=1) as kept:
+        with tpinfer.Engine(folder, max_num_seqs=1) as closed:
             first = [engine.generate("Hi", **GREEDY).token_ids for engine in (closed, kept)]
         gc.collect()
         return [*first, kept.generate("Hi", **GREEDY).token_ids]

@@ -23,7 +23,9 @@ def test_json_is_one_object_with_the_documented_keys(moe, clip, pictures, tmp_pa
     result = outcome.json
     assert outcome.out.count("\n") == 1
     keys = "text reasoning finish_reason prompt_tokens token_ids logprobs media seconds ranks cached_tokens"
-    keys += " top_logprobs tool_calls samples accepted_drafts choice_probabilities prompt_logprobs"
+    keys += (
+        " top_logprobs tool_calls samples accepted_drafts choice_probabilities prompt_logprobs boxes reasoning_tokens"
+    )
     assert list(result) == keys.split()
     assert result["media"] == [
         {

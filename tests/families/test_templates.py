@@ -8,7 +8,7 @@ import pytest
 from tests.support import standins
 from tests.support.engines import family_of
 from tpinfer import log
-from tpinfer.families.messages import media_parts, parse_messages
+from tpinfer.messages import media_parts, parse_messages
 from tpinfer.options import RequestOptions
 
 RELEASED = [

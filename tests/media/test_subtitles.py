@@ -2,6 +2,7 @@ import pytest
 
 from tests.support import scenes
 from tpinfer.errors import InputError
+from tpinfer.locations import subtitles_beside
 from tpinfer.media import open_media, subtitles
 from tpinfer.media.source import open_source
 
@@ -70,6 +71,6 @@ def test_a_text_track_is_on_the_frames_clock(delay, clip, tmp_path):
 def test_a_file_beside_a_video_has_its_name_and_perhaps_a_language(tmp_path):
     for name in ("talk [1].en-US.vtt", "talk [1].part2.srt", "talk [1]b.srt"):
         (tmp_path / name).touch()
-    assert subtitles.files_beside(str(tmp_path / "talk [1].mp4")) == [str(tmp_path / "talk [1].en-US.vtt")]
+    assert subtitles_beside(str(tmp_path / "talk [1].mp4")) == [str(tmp_path / "talk [1].en-US.vtt")]
     (tmp_path / "talk [1].srt").touch()
-    assert subtitles.files_beside(str(tmp_path / "talk [1].mp4")) == [str(tmp_path / "talk [1].srt")]
+    assert subtitles_beside(str(tmp_path / "talk [1].mp4")) == [str(tmp_path / "talk [1].srt")]

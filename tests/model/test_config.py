@@ -1,6 +1,7 @@
 """Released configs, wherever their quantisation is declared, and --hf-overrides."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -42,7 +43,7 @@ def packing_of(folder, **options):
     except InputError as error:
         return f"refused: {str(error).partition('quantised with ')[2].partition('. ')[0] or error}"
     in_layers = [held for name, held in family.blueprint.holdings(ModelPart(4, 0)).items() if ".layers." in name]
-    largest = max(in_layers, key=lambda holding: holding.bytes)
+    largest = max(in_layers, key=lambda holding: math.prod(holding.shape))
     return largest.packing.format if largest.packing else "floats"
 
 

@@ -136,7 +136,9 @@ def test_four_bits_at_load_have_the_same_values_on_any_rank_count_and_beat_plain
     changed = [name for name in exact if not torch.equal(exact[name], rounded[name])]
     assert len(changed) == 2 and all(".experts." in name for name in changed)
     for name in changed:
-        assert (rounded[name] - exact[name]).norm() < (quantisers.q4_0(exact[name]) - exact[name]).norm()
+        groups = exact[name].unflatten(-1, (-1, 64))
+        step = (groups.amax(-1, keepdim=True) - groups.amin(-1, keepdim=True)) / 15
+        assert (rounded[name] - exact[name]).norm() < 0.98 * ((groups / step).round() * step - groups).norm()
     floats = shutil.copytree(source, tmp_path / "floats")
     standins.edit_tensors(floats, lambda _: rounded)
     [[result]] = on_ranks(3, answer_all, [(source, {"quantization": "int4"}, [QUESTION])])[0]

@@ -13,8 +13,8 @@ from tpinfer import log
 from tpinfer.cli.inputs import read_messages
 from tpinfer.engine.inputs.answer_settings import settle
 from tpinfer.errors import DoesNotFit, InputError
-from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library, describe
+from tpinfer.messages import parse_messages
 from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.advice import require_fit
 from tpinfer.planner.case import Case
@@ -29,7 +29,7 @@ def case_of(family, messages, limit=24 * log.GIB, **values):
     options = RequestOptions.pick(values)
     turns = parse_messages(messages, options)
     empty = Case(family, Target(True, (limit,)), EngineOptions.pick(values), options, 0)
-    return with_conversation(empty, turns, describe(family.prompter, turns, Library()))
+    return with_conversation(empty, *describe(family.prompter, turns, Library()))
 
 
 @pytest.fixture(scope="module")

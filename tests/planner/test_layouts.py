@@ -163,7 +163,7 @@ def test_dividing_the_235bs_cache_halves_it_and_so_does_fp8(shared):
     whole = plan(*words)
     for flags in ("-tp 8 -dcp 2", "--kv-cache-dtype fp8"):
         halved = plan(*words, *flags.split())
-        assert f"It fits with {flags}." in whole["advice"] and halved["fits"] and not whole["fits"]
+        assert f"It fits with {flags}." in " ".join(whole["advice"]) and halved["fits"] and not whole["fits"]
         assert halved["ranks"][0]["kv_bytes"] == pytest.approx(whole["ranks"][0]["kv_bytes"] / 2, rel=1e-3)
 
 
@@ -172,8 +172,16 @@ def test_two_nodes_are_advised_two_stages_and_eight_small_cards_two_replicas(sha
     between = {own["flags"]: own["between_nodes_bytes_per_token"] for own in nodes["layouts"]}
     assert between["-pp 2 -tp 4"] == 2 * 4096 * 2 and between["-tp 8"] > 300 * between["-pp 2 -tp 4"]
     assert nodes["recommended"]["latency"]["flags"] == "-pp 2 -tp 4" and nodes["layout"]["flags"] == "-tp 8"
-    cards = plan(shared("models/Qwen3-VL-30B-A3B-Instruct"), "--gpus", 8, "--gpu-memory", 24)
-    assert [own["flags"] for own in cards["recommended"].values()] == ["-tp 8", "-dp 2 -tp 4"]
+    words = (shared("models/Qwen3-VL-30B-A3B-Instruct"), "--gpus", 8, "--gpu-memory", 24)
+    cards, linked = plan(*words), plan(*words, "--interconnect", "nvlink")
+    assert (
+        cards["recommended"]["latency"]["tensor_parallel_size"]
+        < 8
+        == linked["recommended"]["latency"]["tensor_parallel_size"]
+    )
+    assert cards["recommended"]["throughput"]["data_parallel_size"] == 2 and cards["max_num_seqs"] > 16
+    on_pcie, on_nvlink = (found["layouts"][0]["estimated_seconds"] for found in (cards, linked))
+    assert on_pcie["prefill"] > 2 * on_nvlink["prefill"] and on_pcie["token"] > on_nvlink["token"]
     assert cards["layouts"][0]["collectives_per_token"] == 98 and cards["layouts"][0]["longest_context"] == 262_144
 
 
@@ -187,5 +195,6 @@ def test_a_smaller_card_gets_fewer_layers(shared):
 def test_the_table_names_each_ranks_layers_and_says_that_its_advice_is_arithmetic(moe):
     table = run(1, "plan", "--model", moe, "--nodes", 2, "--gpu-memory", "4,8", "-pp", 2).out
     assert "on 4 GPUs as -pp 2 -tp 2, over 2 nodes" in table and table.count(" 1-1 ") == 2
-    assert "between nodes" in table and "By arithmetic, with nothing timed: for latency, -pp 2 -tp 2" in table
+    assert "between nodes" in table and "By arithmetic, with nothing timed: for latency, -" in table
+    assert "RTX 3090 cards on PCIe, -dp 4 -tp 1 would get through many jobs" in table
     assert "lists 2 sizes for 3 ranks" in run(1, "plan", "--model", moe, "--gpus", 3, "--gpu-memory", "23,5").error

@@ -1,9 +1,10 @@
+import random
 import re
 import shutil
 
 import pytest
 
-from tests.support import clips
+from tests.support import clips, standins
 from tests.support.engines import family_of
 from tests.support.ranks import run
 from tpinfer.log import GIB, MIB
@@ -81,13 +82,64 @@ def test_every_remedy_fits_when_it_is_tried(moe, tmp_path):
     )
     words += ("--gpu-memory", (needed - MIB) / GIB)
     refused = plan(moe, *words)
-    remedies = [
-        re.sub(r"on (\d+) GPUs?", r"with --gpus \1", line)[:-1].split()[3:]
-        for line in refused.json["advice"]
-        if line.startswith("It fits")
-    ]
-    assert refused.code == 3 and {"--gpus", "--fps", "--max-pixels", "--max-tokens"} <= {flag for flag, _ in remedies}
+    remedies = remedies_in(refused.json)
+    assert refused.code == 3 and {"--gpus", "--fps", "--max-pixels", "--max-tokens"} <= {flags[0] for flags in remedies}
     assert all(plan(moe, *words, *remedy).json["fits"] for remedy in remedies)
+
+
+def remedies_in(verdict):
+    """Each as the flags to paste."""
+    lines = (re.sub(r"on (\d+) (GPU|rank)s?", r"with --gpus \1", line) for line in verdict["advice"])
+    return [found[1].split() for line in lines if (found := re.match(r"It fits with (.*?)\.( |$)", line))]
+
+
+def test_every_remedy_fits_whatever_the_cards_and_the_host(tmp_path):
+    """On a config alone, at widths where weights decide."""
+    widths = {"hidden_size": 1024, "moe_intermediate_size": 768, "num_experts": 64, "num_hidden_layers": 8}
+    standins.qwen3_vl_moe(**widths)[0].save_pretrained(tmp_path)
+    choose, offered = random.Random(0), set()
+    for _ in range(7):
+        cards, size = choose.choice([1, 2, 3]), choose.uniform(1.2, 2.8)
+        words = ("--gpus", cards, "--gpu-memory", 1 + size / cards, "--host-memory", 2 * cards + choose.uniform(0, 4))
+        words += choose.choice(
+            [(), (), ("-q", "fp8"), ("--cpu-offload-gb", 0.3), ("--device", "cpu", "--host-memory", 3)]
+        )
+        cases = [[*words, *remedy] for remedy in remedies_in(plan(tmp_path, *words).json)]
+        assert all(plan(tmp_path, *case).json["fits"] for case in cases), words
+        offered |= {word for case in cases for word in case[len(words) :]}
+    assert {"--cpu-offload-gb", "int4", "fp8", "--gpus"} <= offered
+
+
+@pytest.mark.parametrize(
+    ("model", "cards", "size", "flags"),
+    [
+        ("Qwen3-VL-30B-A3B-Instruct", 1, 23.5, "--quantization int4"),
+        ("Qwen3-VL-30B-A3B-Instruct", 1, 11.6, "--quantization int4 --cpu-offload-gb"),
+        ("Qwen3-VL-30B-A3B-Instruct", 2, 23.5, "--quantization fp8"),
+        ("Qwen3-VL-235B-A22B", 8, 23.5, "--quantization int4"),
+        ("Qwen3-VL-235B-A22B", 8, 23.5, "--quantization fp8 --cpu-offload-gb"),
+    ],
+)
+def test_three_minutes_of_video_fit_the_cards_that_people_own(model, cards, size, flags, shared, three_minutes):
+    words = (shared(f"models/{model}"), three_minutes, "--tokenizer", shared("models/Qwen3-VL-4B-Instruct"))
+    words += ("--gpus", cards, "--gpu-memory", size, "--host-memory", 128)
+    refused = plan(*words).json
+    remedy = next(remedy for remedy in remedies_in(refused) if " ".join(remedy).startswith(flags))
+    assert len(remedy) == len(flags.split()) + flags.endswith("-gb") and refused["prompt_tokens"] > 10_000
+    assert plan(*words, *remedy).json["fits"] and refused["advice"][-1].startswith("It fits on")
+
+
+@pytest.fixture(scope="module")
+def three_minutes(tmp_path_factory):
+    path = tmp_path_factory.mktemp("long") / "video.mp4"
+    return clips.write_video(path, [clips.noise(1280, 720)] * 360, rate=2, options={"preset": "ultrafast"})
+
+
+def test_a_cards_label_and_another_hosts_memory_are_remarked_on(moe):
+    assert "sold as 24 GB offers about 23.5 GiB" in plan(moe, "--gpu-memory", 24).err
+    words = (moe, "--device", "cpu", "--gpu-memory", 100_000)
+    assert "--host-memory plans for another machine" in plan(*words).err
+    assert plan(*words, "--host-memory", 128).json["ranks"][0]["limit_bytes"] == 128 * GIB
 
 
 def test_the_longest_video_that_is_promised_fits_and_a_longer_one_does_not(moe, tmp_path):

@@ -7,9 +7,9 @@ import torch
 import tpinfer
 from tpinfer.families import open_family
 from tpinfer.families.compose import compose
-from tpinfer.families.messages import parse_messages
 from tpinfer.families.visuals import Library, describe
 from tpinfer.kernels import Weight
+from tpinfer.messages import parse_messages
 from tpinfer.model.load import load_shard
 from tpinfer.model.partition import ModelPart
 from tpinfer.model.weights.hub import fetch_settings
@@ -59,7 +59,7 @@ def whole_weights(folder, **options):
 def prompt_of(family, messages, **values):
     options = RequestOptions(**values)
     turns = parse_messages(messages, options)
-    return compose(family.prompter, turns, describe(family.prompter, turns, Library()), options)
+    return compose(family.prompter, *describe(family.prompter, turns, Library()), options)
 
 
 def sizes(flags):

@@ -144,13 +144,6 @@ def awq(group_size=64):
     return settings | {"modules_to_not_convert": UNPACKED}, pack
 
 
-def q4_0(weight):
-    """The floats that llama.cpp's Q4_0 stands for: each 32 are scaled so that the largest in size is level -8."""
-    groups = weight.unflatten(-1, (-1, 32))
-    scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
-    return ((groups / scales).nan_to_num().round().clamp(-8, 7) * scales.half()).flatten(-2)
-
-
 def modelopt():
     """With attention in FP8 and the rest in NVFP4, as NVIDIA releases Qwen's."""
     from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor

@@ -4,8 +4,9 @@ import functools
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tpinfer import log
@@ -47,8 +48,15 @@ class Columns:
     """
 
     def __init__(
-        self, mapping: Sequence[str], keep: Sequence[str], texts: Mapping[str, str | None] | None, strict: bool = True
+        self,
+        mapping: Sequence[str],
+        keep: Sequence[str],
+        texts: Mapping[str, str | None] | None,
+        strict: bool = True,
+        split: Callable[[dict[str, Any], Path], Iterable[dict[str, Any]]] = lambda fields, folder: [fields],
     ) -> None:
+        """`split` makes the rows of one record, whose paths are relative to that folder."""
+        self.split = split
         templates = {field: text for field, text in (texts or {}).items() if text and TEMPLATE_FIELD.search(text)}
         self.mapping = list(map(_parse_mapping, mapping))
         self.keep = keep
@@ -86,7 +94,7 @@ class Columns:
             fields["id"] = _checked_id(number, fields.get("id"))
             fields.pop("cells", None)
             self.counts["rows"] += 1
-            yield number, fields
+            yield from ((number, row) for row in self.split(fields, table.folder))
         self._finish(table)
 
     def _header_score(self, names: list[str]) -> int:

@@ -15,6 +15,8 @@ from tpinfer.errors import InputError
 Flat = dict[str, Any]
 #: The columns of every table, after the id, the kept columns and a schema's fields.
 RESULT_COLUMNS = ("text", "reasoning", "finish_reason", "error", "prompt_tokens", "completion_tokens", "media")
+#: Settings that say which part of its media a row is about.
+PLACE_COLUMNS = ("video_start", "video_end", "pages")
 RESERVED = {
     *("id", "sample", "tool_calls", *RESULT_COLUMNS, "token_ids", "logprobs", "top_logprobs", "token_texts", "samples"),
     *("seconds", "ranks", "cached_tokens", "accepted_drafts"),
@@ -68,14 +70,19 @@ def _schema_fields(record: Flat, answer: Flat) -> Flat:
 def _flat_rows(ledger: Ledger) -> Iterator[Flat]:
     """One for each sample."""
     for record in ledger.records():
-        paths = [media["path"] for media in record.get("media", ())]
+        # A document has an entry for each of its pages.
+        entries = record.get("media", ())
+        paths = [media["path"] for media in entries if "page" not in media]
+        paths += dict.fromkeys(media["path"] for media in entries if "page" in media)
+        settings = record["made_from"]["settings"]
         for number, answer in enumerate(record.get("samples") or [record]):
             row = {"id": record["id"]} | ({"sample": number} if record.get("samples") else {})
             row |= _own_columns(record, answer)
+            row |= {name: settings[name] for name in PLACE_COLUMNS if name in settings and name not in row}
             row |= {name: answer.get(name, record.get(name)) for name in RESULT_COLUMNS}
             row["completion_tokens"] = len(answer["token_ids"]) if "token_ids" in answer else None
             row["media"] = paths[0] if len(paths) == 1 else paths or None
-            yield row | ({"tool_calls": answer["tool_calls"]} if answer.get("tool_calls") else {})
+            yield row | {name: answer[name] for name in ("tool_calls", "boxes") if answer.get(name) and name not in row}
 
 
 def _survey(ledger: Ledger) -> tuple[dict[str, set[type]], bool]:
@@ -103,7 +110,12 @@ def _write_lines(lines: Iterable[Flat], path: Path) -> None:
 
 
 def _write_jsonl(ledger: Ledger, path: Path) -> None:
-    _write_lines(({"id": record["id"]} | _own_columns(record, record) | record for record in ledger.records()), path)
+    def line(record: Flat) -> Flat:
+        """A kept column or a schema's field wins over a key that results have gained since it could have that name."""
+        own = _own_columns(record, record)
+        return {"id": record["id"]} | own | record | own
+
+    _write_lines(map(line, ledger.records()), path)
 
 
 def _write_openai(ledger: Ledger, path: Path) -> None:

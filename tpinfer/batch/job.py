@@ -109,6 +109,7 @@ class Job:
             # Later than the answer that it replaces, whatever this node's clock says.
             record["finished_at"] = round(max(time.time(), earlier + 0.01 if is_redone else 0), 3)
             record |= {"redone": True} if is_redone else {}
+            record["position"] = self.rows.position(self.pending.indices[number])
             record["format_version"] = FORMAT_VERSION
             record["made_from"] = {
                 "settings": {**self.model, **made_from.settings},

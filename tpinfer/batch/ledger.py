@@ -19,10 +19,10 @@ from tpinfer.errors import InputError
 FORMAT_VERSION = 1
 LINE_START = b'{"id": '
 ENTRY = np.dtype(
-    [(name, "<i8") for name in ("id", "offset", "model", "fingerprint", "modified")]
+    [(name, "<i8") for name in ("id", "offset", "model", "fingerprint", "modified", "position")]
     + [("finished_at", "<f8"), ("line", "<i4"), ("file", "<i4"), ("state", "i1"), ("is_redone", "?")]
 )
-_pack = struct.Struct("<5qd2ib?").pack
+_pack = struct.Struct("<6qd2ib?").pack
 
 
 class State(IntEnum):
@@ -103,8 +103,9 @@ class Ledger:
         return json.loads(file.readline())
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """The current ones, in the order of the files."""
-        return map(self.record, np.sort(self.current))
+        """The current ones, in the input's order. Any that do not record their place come first, as they stand."""
+        as_written = np.sort(self.current)
+        return map(self.record, as_written[np.argsort(self.entries["position"][as_written], kind="stable")])
 
     def place(self, index: int) -> str:
         return f"{self.paths[self.entries['file'][index]]}, line {self.entries['line'][index]}"
@@ -140,6 +141,7 @@ class Ledger:
                         keys[0],
                         provenance.fingerprint(keys[1], made_from["row"], made_from["media_bytes"]),
                         provenance.modified_key(made_from.get("media_modified")),
+                        record.get("position", -1),
                         record.get("finished_at", 0),
                         number,
                         len(self.files) - 1,

@@ -19,7 +19,8 @@ from tpinfer.batch.columns import Columns
 from tpinfer.batch.formats import RecordError
 from tpinfer.batch.ledger import id_key
 from tpinfer.errors import InputError
-from tpinfer.families.messages import (
+from tpinfer.locations import local_path, subtitles_beside
+from tpinfer.messages import (
     MediaPart,
     Turn,
     media_parts,
@@ -28,8 +29,6 @@ from tpinfer.families.messages import (
     single_turn,
     with_system,
 )
-from tpinfer.locations import local_path
-from tpinfer.media.subtitles import files_beside
 from tpinfer.options import PartOptions, RequestOptions
 
 
@@ -92,6 +91,7 @@ class Rows(Sequence[Row]):
         table = columns.open(inputs)
         self.folder = table.folder
         self.defaults = defaults
+        self.shard = shard
         self.plain = _Settings(defaults.options)
         self._settings = functools.lru_cache(maxsize=256)(self._make_settings)
         self.spool, self.offsets = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
@@ -122,6 +122,10 @@ class Rows(Sequence[Row]):
         start = self.offsets[index]
         stop = self.offsets[index + 1]
         return self._row(pickle.loads(os.pread(self.spool.fileno(), stop - start, start)))
+
+    def position(self, index: int) -> int:
+        """Return a row's place in the whole input, over all the shards."""
+        return int(index) * self.shard[1] + self.shard[0]
 
     def sharing_together(self, indices: np.ndarray) -> np.ndarray:
         """Rows on the same media become neighbours, so that the first is still in the cache for the rest."""
@@ -168,7 +172,7 @@ class Rows(Sequence[Row]):
 
 def _subtitle_file(part: MediaPart) -> str | None:
     path = local_path(part.location) if part.options.subtitles == "auto" else None
-    return next(iter(files_beside(path, with_languages=False)), None) if path else part.subtitle_file
+    return next(iter(subtitles_beside(path, with_languages=False)), None) if path else part.subtitle_file
 
 
 def _refuse_repeats(

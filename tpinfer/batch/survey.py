@@ -61,7 +61,7 @@ def survey(rows: Rows, empty: Case, library: Library) -> Survey:
             try:
                 with reading(f"Row {row.id!r}"):
                     turns = row.turns
-                    visuals = describe(prompter, turns, library, empty.options.limit_mm_per_prompt, lines)
+                    turns, visuals = describe(prompter, turns, library, empty.options.limit_mm_per_prompt, lines)
                     case = with_conversation(replace(empty, request=row.options), turns, visuals)
                     remarks.say(case)
                     found.add(row, case)

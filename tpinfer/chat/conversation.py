@@ -5,20 +5,18 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tpinfer import log
 from tpinfer.errors import InputError
-from tpinfer.families.messages import MediaPart, Turn, media_parts, single_turn, to_messages
-from tpinfer.families.visuals import Library
 from tpinfer.locations import local_path
-from tpinfer.media import Clip
+from tpinfer.messages import MediaPart, Turn, media_parts, single_turn, to_messages
 from tpinfer.options import MediaOptions, PartOptions
 
 HELP = (
-    "/add FILE shows a picture or video with your next question, and /add FILE 31:40-32:10 a stretch of one. "
+    "/add FILE shows a picture, document or video with your next question, and /add FILE 31:40-32:10 a stretch of one. "
     "/reset starts again, and /save FILE writes the conversation. Ctrl-C ends an answer, and Ctrl-D the chat."
 )
 #: A line that starts with a path, such as /etc/hosts, is a question.
@@ -27,10 +25,10 @@ STRETCH = re.compile(r"(?P<file>.*\S)\s+(?P<video_start>\d[\d:.]*) ?[-–] ?(?P<
 
 
 class Conversation:
-    def __init__(self, turns: list[Turn], media: MediaOptions, library: Library) -> None:
+    def __init__(self, turns: list[Turn], media: MediaOptions, look_at: Callable[[MediaPart], bool]) -> None:
         self.turns = turns
         self.media = media
-        self.library = library
+        self.look_at = look_at
         #: Shown with the next question.
         self.attachments: list[MediaPart] = []
 
@@ -59,20 +57,15 @@ class Conversation:
 
     def attach(self, locations: Sequence[str], changes: Mapping[str, str] | None = None) -> None:
         """Each is opened now, so that a bad file is refused before a question is typed."""
-        self.library.forget_files()
         options = PartOptions.pick(vars(self.media)).updated(changes or {})
         for location in locations:
-            media = self.library(MediaPart(location, options))
-            is_video = isinstance(media, Clip)
-            if isinstance(media, Clip):
-                media.stretch(options.video_start, options.video_end)
-            elif changes:
-                raise InputError(f"{location}: it is a picture, so it has no stretch to look at.")
+            is_video = self.look_at(MediaPart(location, options))
+            if changes and not is_video:
+                raise InputError(f"{location}: it is not a video, so it has no stretch to look at.")
             self.attachments.append(MediaPart(location, options, "video" if is_video else "image"))
 
     def with_question(self, text: str | None) -> list[Turn]:
         """The turns to answer. The attachments are used up, so that one which is refused does not stay in the way."""
-        self.library.forget_files()
         [question] = single_turn([], text, None, self.media) if text else [Turn("user", (None,), {})]
         attachments = self.attachments
         self.attachments = []

@@ -11,7 +11,7 @@ from typing import Any
 
 from tpinfer.cli.words import quote
 from tpinfer.errors import InputError
-from tpinfer.locations import local_path
+from tpinfer.locations import is_url, local_path
 from tpinfer.options import (
     ConcurrencyOptions,
     EngineOptions,
@@ -63,6 +63,15 @@ class ConversationOptions(Options):
 
     messages: str | None = option(parsers.name, "F", "a whole conversation as JSON, in place of MEDIA and the prompt")
     save_frames: str | None = option(parsers.name, "F.png", "write a contact sheet of what the model is shown")
+    draw: str | None = option(parsers.name, "F.png", "draw the answer's boxes and points on the picture")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemoteOptions(Options):
+    """Asking a running server"""
+
+    server: str | None = option(parsers.name, "URL", "ask this `tpinfer serve`, and load no model")
+    api_key: str | None = option(parsers.name, "KEY", "its key; else TPINFER_API_KEY")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +118,7 @@ class ColumnOptions(Options):
     column: tuple[str, ...] | None = option(parsers.texts, "FIELD=COLUMN", "as in media=video_path; repeatable")
     keep: tuple[str, ...] | None = option(parsers.texts, "COLUMN", "carry it into the results; repeatable")
     prompt_fields: bool = switch("fill in each {column} of --prompt and --system")
+    per_page: bool = switch("make a row of each page of a PDF or TIFF")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +126,7 @@ class StatusOptions(Options):
     """Status"""
 
     input: tuple[str, ...] | None = option(parsers.texts, "F", "the batch's input, to find the missing rows")
+    pages: str | None = option(parsers.page_ranges, "1-3,7", "the batch's --pages, if it has --per-page")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,8 +184,8 @@ _SHARED = (ModelOptions, MediaOptions, Sampling, StructuredOutput, TemplateOptio
 _OF_MANY = (BatchOptions, ColumnOptions, ConcurrencyOptions)
 _ON_RECORDINGS = (ModelOptions, MediaOptions, TaskAnswerOptions, ConcurrencyOptions, *_RUNNING)
 COMMANDS = {
-    "run": Command("[MEDIA ...]", "answer one question", (PromptOptions, ConversationOptions, *_SHARED)),
-    "chat": Command("chat [MEDIA ...]", "hold a conversation", (PromptOptions, ChatOptions, *_SHARED)),
+    "run": Command("[MEDIA ...]", "answer one question", (PromptOptions, ConversationOptions, RemoteOptions, *_SHARED)),
+    "chat": Command("chat [MEDIA ...]", "hold a conversation", (PromptOptions, ChatOptions, RemoteOptions, *_SHARED)),
     "find": Command("find TEXT VIDEO ...", "say when something is seen or said", (FindOptions, *_ON_RECORDINGS)),
     "timeline": Command("timeline VIDEO", "describe a long video in chapters", (TimelineOptions, *_ON_RECORDINGS)),
     "plan": Command(
@@ -220,6 +231,10 @@ class Arguments:
     reply: str | None = None
     has_model_first: bool = False
 
+    @property
+    def has_ranks(self) -> bool:
+        return COMMANDS[self.command].has_ranks and "server" not in self.values
+
 
 def parse(argv: list[str]) -> Arguments:
     name, words = (argv[0], argv[1:]) if argv and argv[0] in COMMANDS else ("run", argv)
@@ -250,14 +265,19 @@ def read_command_line(argv: list[str]) -> Arguments:
     word = argv[0] if argv else "run"
     if word not in COMMANDS and re.fullmatch(r"\w[\w-]*", word) and not os.path.exists(word):
         raise InputError(f"{word}: no such file, and no such command.{suggestion(word, COMMANDS) or ' See --help.'}")
-    return parse(argv)
+    arguments = parse(argv)
+    for given in arguments.inputs if arguments.command in ("run", "chat", "plan") else ():
+        is_sentence = re.search(r"\?$|^[^/]* [^/.]*\.?$", given) and not is_url(given)
+        if is_sentence and not os.path.exists(given):
+            raise InputError(f"{given}: no such file. If it is the question, put --prompt before it.")
+    return arguments
 
 
 def _with_lines_settled(arguments: Arguments) -> Arguments:
     """A speech model is planned for and shared only if it is named. A row's paths are relative to its own file."""
     values = dict(arguments.values)
     media = MediaOptions.pick(values)
-    if media.transcribe:
+    if media.transcribe and "server" not in values:
         values.setdefault("speech_model", "auto")
     path = None if media.subtitles == "auto" else local_path(media.subtitles)
     if path and not os.path.exists(path):

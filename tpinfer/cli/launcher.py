@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from tpinfer import log
 from tpinfer.cli import main as rank_main
-from tpinfer.cli.arguments import COMMANDS, Arguments, GeneralOptions, RankOptions, read_command_line
+from tpinfer.cli.arguments import Arguments, GeneralOptions, RankOptions, read_command_line
 from tpinfer.cli.signals import LAUNCHER_PID, SIGNALS
 from tpinfer.errors import InputError, TpinferError, first_line
 from tpinfer.options import ModelOptions, ParallelOptions, ServerOptions
@@ -22,7 +22,7 @@ def main() -> NoReturn:
 def _run(argv: list[str]) -> int:
     try:
         arguments = read_command_line(argv)
-        if arguments.reply or not COMMANDS[arguments.command].has_ranks or _is_a_rank(arguments):
+        if arguments.reply or not arguments.has_ranks or _is_a_rank(arguments):
             return rank_main.main(argv)
         rank_main.prepare_process(GeneralOptions.pick(arguments.values).verbose)
         return _launch(argv, arguments)

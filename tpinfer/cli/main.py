@@ -12,7 +12,7 @@ from typing import NoReturn, TextIO
 
 from tpinfer import log
 from tpinfer.cli import signals
-from tpinfer.cli.arguments import COMMANDS, Arguments, GeneralOptions, read_command_line
+from tpinfer.cli.arguments import Arguments, GeneralOptions, read_command_line
 from tpinfer.cli.head_start import head_start
 from tpinfer.errors import Stopped, TpinferError, explained
 from tpinfer.options import ModelOptions, VllmOptions
@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
             with suppress(BrokenPipeError):
                 print(arguments.reply, flush=True)
         return 0
-    if current_place().rank and not COMMANDS[arguments.command].has_ranks:
+    if current_place().rank and not arguments.has_ranks:
         return 0
     signals.end_with_launcher()
     prepare_process(GeneralOptions.pick(arguments.values).verbose)
@@ -61,9 +61,8 @@ def report(error: TpinferError) -> int:
 
 def _dispatch(arguments: Arguments, out: TextIO) -> int:
     try:
-        loads_a_model = COMMANDS[arguments.command].has_ranks
-        with head_start(ModelOptions.pick(arguments.values)) if loads_a_model else nullcontext():
-            command = _import(arguments.command)
+        with head_start(ModelOptions.pick(arguments.values)) if arguments.has_ranks else nullcontext():
+            command = _import("remote" if "server" in arguments.values else arguments.command)
         log.lap("Imports")
         return int(command.main(arguments, out))
     except BrokenPipeError:

@@ -17,14 +17,15 @@ from tpinfer.batch.shards import which_shard
 from tpinfer.batch.survey import survey
 from tpinfer.cli import inputs
 from tpinfer.cli.arguments import Arguments, BatchOptions, ColumnOptions, GeneralOptions, PlanOptions, RankOptions
+from tpinfer.cli.prompts import Question, read_question
 from tpinfer.cli.verdict import Verdict
 from tpinfer.distributed import machine
 from tpinfer.errors import InputError
 from tpinfer.families import open_family
 from tpinfer.families.lines import LineReader
-from tpinfer.families.messages import Turn, media_parts
 from tpinfer.families.visuals import Library, describe
 from tpinfer.log import GIB
+from tpinfer.messages import Turn, media_parts
 from tpinfer.model.weights import hub
 from tpinfer.options import (
     ConcurrencyOptions,
@@ -82,7 +83,7 @@ def _is_batch(arguments: Arguments) -> bool:
 def _of_one_job(arguments: Arguments, library: Library) -> Verdict:
     values = arguments.values
     is_asked = arguments.inputs or values.keys() & {"prompt", "prompt_file", "messages"}
-    question = inputs.question(arguments) if is_asked else inputs.Question([], RequestOptions.pick(values))
+    question = read_question(arguments) if is_asked else Question([], RequestOptions.pick(values))
     for part in media_parts(question.turns):
         library(part)
     is_server = arguments.has_model_first or values.keys() & {*ServerOptions.names(), *ConcurrencyOptions.names()}
@@ -207,6 +208,6 @@ def _with_turns(case: Case, turns: list[Turn], library: Library) -> Case:
         log.note(f"{prompter.name} has no tokenizer, so the prompt is estimated at a token for every three bytes.")
         return replace(case, prompt=32 + sum(len(str(part).encode()) for turn in turns for part in turn.parts) // 3)
     lines = LineReader(assumed_lines, library.timeout)
-    case = with_conversation(case, turns, describe(prompter, turns, library, case.options.limit_mm_per_prompt, lines))
+    case = with_conversation(case, *describe(prompter, turns, library, case.options.limit_mm_per_prompt, lines))
     Remarks().say(case)
     return case

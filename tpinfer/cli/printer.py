@@ -13,12 +13,13 @@ class Printer:
         self.out = out
         self.as_json = as_json
         self.in_reasoning = False
+        self.result: Result | None = None
 
     def show(self, delta: Delta) -> None:
         """Of several samples the first is streamed, and the others follow it."""
         if not self.as_json and delta.sample == 0:
             self._stream(delta.reasoning, delta.text)
-        result = delta.result
+        result = self.result = delta.result
         if not result:
             return
         if self.as_json:
@@ -76,3 +77,14 @@ def speed_text(result: Result) -> str:
         f"Prompt {log.plural(result.prompt_tokens, 'token')}{cached} in {seconds['first_token']:.1f} s "
         f"({prefill_rate:.0f} tokens/s). Answer {log.plural(count, 'token')}{decode_rate}{guessed}."
     )
+
+
+def summarise(result: Result) -> None:
+    if result.choice_probabilities:
+        likeliest = sorted(result.choice_probabilities.items(), key=lambda choice: -choice[1])[:5]
+        log.note(f"Choices: {', '.join(f'{text!r:.40} {share:.1%}' for text, share in likeliest)}")
+    log.note(f"Load {result.seconds['load']:.1f} s. {speed_text(result)}")
+    for memory in result.ranks:
+        weights = log.size_text(memory["weight_bytes"])
+        peak = log.size_text(memory["peak_bytes"])
+        log.note(f"Rank {memory['rank']}: weights {weights}, peak {peak}")

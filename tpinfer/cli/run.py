@@ -6,8 +6,9 @@ from typing import TextIO
 
 from tpinfer import log
 from tpinfer.cli import inputs, signals
-from tpinfer.cli.arguments import Arguments, GeneralOptions
-from tpinfer.cli.printer import Printer, speed_text
+from tpinfer.cli.arguments import Arguments, ConversationOptions, GeneralOptions
+from tpinfer.cli.printer import Printer, summarise
+from tpinfer.cli.prompts import Question, check_drawing, read_question
 from tpinfer.cli.start import join_ranks, remark_on_faster_layout, remark_on_idle_replicas, set_up_job
 from tpinfer.distributed.world import World
 from tpinfer.engine.client import Client
@@ -15,8 +16,9 @@ from tpinfer.engine.inputs.builder import RequestBuilder
 from tpinfer.engine.outputs.results import Delta, Result
 from tpinfer.engine.request import Request
 from tpinfer.errors import Stopped
-from tpinfer.families.messages import media_parts
 from tpinfer.families.visuals import Library
+from tpinfer.media.drawing import save_drawing
+from tpinfer.messages import media_parts
 from tpinfer.options import ModelOptions
 
 
@@ -26,8 +28,9 @@ def main(arguments: Arguments, out: TextIO) -> int:
     model_options = ModelOptions.pick(values)
     library = Library(model_options.timeout)
 
-    def read_input() -> inputs.Question:  # first, so that a mistyped file name does not wait for the hub
-        question = inputs.question(arguments)
+    def read_input() -> Question:  # first, so that a mistyped file name does not wait for the hub
+        question = read_question(arguments)
+        check_drawing(arguments, question.turns)
         for part in media_parts(question.turns):
             library(part)
         return question
@@ -59,7 +62,16 @@ def main(arguments: Arguments, out: TextIO) -> int:
         except Stopped as stopped:
             if stopped.number != signal.SIGPIPE:  # `| head` has all that it wants, which is no failure
                 raise
+    drawing = ConversationOptions.pick(values).draw
+    if drawing:
+        world.together(lambda: _draw(drawing, printer.result, request))
     return 0
+
+
+def _draw(path: str, result: Result | None, request: Request) -> None:
+    """Only rank 0 has a result."""
+    if result:
+        save_drawing(path, result.boxes, result.media, lambda index: request.prompt.visuals[index].media)
 
 
 def _show(delta: Delta, printer: Printer, world: World) -> None:
@@ -69,15 +81,4 @@ def _show(delta: Delta, printer: Printer, world: World) -> None:
         world.signals.note(signal.SIGPIPE)
         return
     if delta.result:
-        _summarise(delta.result)
-
-
-def _summarise(result: Result) -> None:
-    if result.choice_probabilities:
-        likeliest = sorted(result.choice_probabilities.items(), key=lambda choice: -choice[1])[:5]
-        log.note(f"Choices: {', '.join(f'{text!r:.40} {share:.1%}' for text, share in likeliest)}")
-    log.note(f"Load {result.seconds['load']:.1f} s. {speed_text(result)}")
-    for memory in result.ranks:
-        weights = log.size_text(memory["weight_bytes"])
-        peak = log.size_text(memory["peak_bytes"])
-        log.note(f"Rank {memory['rank']}: weights {weights}, peak {peak}")
+        summarise(delta.result)

@@ -16,8 +16,8 @@ from tpinfer.distributed.world import World
 from tpinfer.engine.inputs.builder import RequestBuilder
 from tpinfer.errors import EXIT_DISAGREES
 from tpinfer.families.base import Family
-from tpinfer.families.messages import single_turn
 from tpinfer.families.visuals import Library
+from tpinfer.messages import single_turn
 from tpinfer.options import MediaOptions, ModelOptions, RequestOptions
 from tpinfer.place import current_place
 from tpinfer.planner.prompting import HINT, Remarks

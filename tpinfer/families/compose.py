@@ -9,11 +9,11 @@ import numpy as np
 from tpinfer import cancellation
 from tpinfer.errors import ContextTooLong, InputError, first_line
 from tpinfer.families.markers import Markers
-from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.prompter import Prompter
 from tpinfer.families.template import TEMPLATE_ERRORS
 from tpinfer.families.weaving import woven
+from tpinfer.messages import Turn
 from tpinfer.options import TemplateOptions
 
 #: Long text is counted in slices of this many characters, so that the count can stop early.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tpinfer import log
 from tpinfer.errors import InputError
+from tpinfer.locations import subtitles_beside
 from tpinfer.media import Clip, limits, subtitles
 from tpinfer.media.base import Line, Stretch
 from tpinfer.media.fence import Fence
@@ -44,7 +45,7 @@ class LineReader:
             return subtitles.read_file(open_source(location, self.timeout, self.fence))
         if isinstance(clip, Video) and clip.has_text_track:
             return subtitles.read_track(clip)
-        beside = subtitles.files_beside(clip.path) if clip.path else []
+        beside = subtitles_beside(clip.path) if clip.path else []
         if not beside:
             return None
         log.note_once(f"{clip.name}: its subtitles are taken from {beside[0]}.")

@@ -42,6 +42,7 @@ class Visual:
         facts = (
             [source.identity for source in self.media.sources],
             [(sample.time, sample.mark) for sample in self.samples],
+            self.media.page,
             self.size,
             self.settings,
             self.seconds_per_piece,
@@ -58,6 +59,7 @@ class Visual:
             "shown_width": self.shown_size[0],
             "shown_height": self.shown_size[1],
             "tokens": self.num_tokens,
+            **({"page": self.media.page} if self.media.page else {}),
             **times,
             **lines,
         }

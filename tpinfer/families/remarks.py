@@ -8,8 +8,8 @@ from tpinfer import log
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
 from tpinfer.families.visuals import describe_one
+from tpinfer.locations import subtitles_beside
 from tpinfer.media import Clip
-from tpinfer.media.subtitles import files_beside
 from tpinfer.media.video import Video
 from tpinfer.options import MediaOptions, flag
 
@@ -25,7 +25,8 @@ def say_what_is_shown(prompter: Prompter, visuals: Sequence[Visual]) -> None:
     is_many = len(pictures) > LISTED_PICTURES
     for visual in visuals:
         if visual.samples or not is_many:
-            log.note_once(f"{visual.media.name}: {shown_text(visual)}{_why_fewer_frames(prompter, visual)}.")
+            page = f", page {visual.media.page}" if visual.media.page else ""
+            log.note_once(f"{visual.media.name}{page}: {shown_text(visual)}{_why_fewer_frames(prompter, visual)}.")
         if isinstance(visual.media, Clip):
             say_what_is_unused(visual.media, visual.options)
     if len(pictures) == len(visuals):
@@ -42,7 +43,7 @@ def say_what_is_unused(clip: Clip, options: MediaOptions) -> None:
     if not isinstance(clip, Video) or clip.lines:
         return
     may_look_beside = clip.path and not clip.sources[0].is_fenced
-    has_subtitles = clip.has_text_track or (may_look_beside and files_beside(str(clip.path), with_languages=False))
+    has_subtitles = clip.has_text_track or (may_look_beside and subtitles_beside(str(clip.path), with_languages=False))
     if has_subtitles and not options.subtitles:
         log.note_once(f"{clip.name}: it has subtitles, which the model is not given. --subtitles auto adds them.")
     if clip.has_sound and not options.transcribe:

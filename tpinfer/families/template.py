@@ -13,7 +13,7 @@ from tpinfer.errors import InputError
 from tpinfer.families import history
 from tpinfer.families.control_tokens import BREAK, ControlTokens
 from tpinfer.families.history import Message, text_part
-from tpinfer.families.messages import MediaPart, Turn
+from tpinfer.messages import MediaPart, Turn
 from tpinfer.model.coupling import internals
 from tpinfer.options import TemplateOptions, suggestion
 from tpinfer.text import parse_json

@@ -1,22 +1,23 @@
 """Opens a conversation's pictures and videos, and decides what is shown of each, from headers alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from tpinfer import cancellation
+from tpinfer import cancellation, log
 from tpinfer.errors import InputError, first_line
 from tpinfer.families.limits import refuse_too_many_media_tokens
 from tpinfer.families.lines import LineReader
-from tpinfer.families.messages import MediaPart, Turn, media_parts
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
 from tpinfer.families.text_only import TEXT_ONLY
 from tpinfer.families.weaving import with_inserts
 from tpinfer.log import plural
-from tpinfer.media import Clip, Media, Picture, open_media
+from tpinfer.media import Clip, Document, Media, Picture, open_media
 from tpinfer.media.base import Stretch
 from tpinfer.media.frames import FrameList
 from tpinfer.media.selection import changing_frames
+from tpinfer.messages import MediaPart, Turn, media_parts
 from tpinfer.options import PartOptions
 
 Opener = Callable[[MediaPart], Media]
@@ -70,10 +71,11 @@ def describe(
     opener: Opener,
     limits: Mapping[str, int] | None = None,
     lines: LineReader | None = None,
-) -> list[Visual]:
-    parts = media_parts(turns)
-    check_media(prompter, parts, limits)
-    opened = [(opener(part), part.options) for part in parts]
+) -> tuple[list[Turn], list[Visual]]:
+    """Return the turns with a part for each page of a document, and what is shown of each part."""
+    check_media(prompter, media_parts(turns), limits)
+    turns = [replace(turn, parts=tuple(_opened(turn.parts, opener))) for turn in turns]
+    opened = [(part.location, part.options) for part in media_parts(turns)]
     kinds = ["image" if isinstance(media, Picture) else "video" for media, _ in opened]
     _check_counts(kinds, limits or {})
     pictures = kinds.count("image")
@@ -88,7 +90,25 @@ def describe(
         visuals.append(describe_one(prompter, media, options, pictures))
         num_tokens += visuals[-1].num_tokens
         refuse_too_many_media_tokens(media.name, num_tokens)
-    return visuals
+    return turns, visuals
+
+
+def _opened(parts: Sequence[str | MediaPart | None], opener: Opener) -> Iterator[str | MediaPart | None]:
+    """Each page follows its number, so that the model can say where it has read something."""
+    for part in parts:
+        if not isinstance(part, MediaPart):
+            yield part
+            continue
+        media = opener(part)
+        if isinstance(media, Document):
+            for page in media.chosen(part.options.pages):
+                if len(media.pages) > 1:
+                    yield f"Page {page.page}:"
+                yield MediaPart(page, part.options)
+            continue
+        if part.options.pages:
+            log.note_once(f"--pages has no effect on {media.name}, which is not a document.")
+        yield replace(part, location=media)
 
 
 def _with_times(media: Media, times: Sequence[float]) -> FrameList:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tpinfer.locations import local_path
+from tpinfer.locations import is_upload_id, local_path
 from tpinfer.media.base import Clip, Media, Sample
+from tpinfer.media.document import Document, open_document
 from tpinfer.media.fence import Fence
 from tpinfer.media.frames import Animation, FrameList, frame_files
 from tpinfer.media.in_memory import is_array
@@ -13,7 +14,7 @@ from tpinfer.media.picture import Picture, open_picture, starts_a_stream
 from tpinfer.media.source import BYTES, Source, frames_in_data_url, open_source
 from tpinfer.media.video import Video
 
-__all__ = ["Clip", "Media", "Picture", "Sample", "Source", "fetch_media", "open_media"]
+__all__ = ["Clip", "Document", "Media", "Picture", "Sample", "Source", "fetch_media", "open_media"]
 
 
 class Frames(NamedTuple):
@@ -29,6 +30,9 @@ def open_media(location: Any, frame_rate: float | None = None, timeout: float | 
     fetched = location if isinstance(location, Source | Frames) else fetch_media(location, timeout)
     if isinstance(fetched, Frames):
         return FrameList(fetched.name, fetched.sources, frame_rate, fetched.is_already_sampled)
+    document = open_document(fetched)
+    if document:
+        return document
     picture = open_picture(fetched)
     if picture is None or starts_a_stream(fetched):
         return Video(fetched)
@@ -46,7 +50,7 @@ def fetch_media(location: Any, timeout: float | None = None, fence: Fence | None
         if fence:
             fence.count_frames(name, len(location))
         return Frames(name, [open_source(frame, timeout, fence) for frame in location], is_already_sampled=True)
-    path = local_path(location)
+    path = None if fence and is_upload_id(location) else local_path(location)
     if path and fence:
         path = fence.real_path(str(location), path)
     if path and Path(path).is_dir():

@@ -61,6 +61,8 @@ class Media:
     width: int
     height: int
     sources: list[Source]
+    #: Of a document's page, its number from 1.
+    page: int | None = None
     #: The marks of the frames that this process has failed to decode.
     damaged: frozenset[int] = frozenset()
 

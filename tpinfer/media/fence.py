@@ -4,10 +4,10 @@ import ipaddress
 import os
 import socket
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -15,6 +15,9 @@ from requests.adapters import HTTPAdapter
 from tpinfer.errors import InputError
 from tpinfer.log import size_text
 from tpinfer.media import limits
+
+if TYPE_CHECKING:
+    from tpinfer.media.source import Source
 
 #: The only IPv6 addresses that are handed out, and those that stand for the IPv4 address in their last 32 bits.
 GLOBAL_IPV6, NAT64 = ipaddress.ip_network("2000::/3"), ipaddress.ip_network("64:ff9b::/96")
@@ -36,7 +39,13 @@ def is_public(text: str) -> bool:
 class Fence:
     """One request's. With `domains`, those hosts may be reached at any address, and no others at all."""
 
-    def __init__(self, folder: str | None = None, domains: Collection[str] | None = None) -> None:
+    def __init__(
+        self,
+        folder: str | None = None,
+        domains: Collection[str] | None = None,
+        find_upload: "Callable[[str], Source] | None" = None,
+    ) -> None:
+        self.find_upload = find_upload
         self.folder = folder and os.path.realpath(folder)
         self.domains = domains
         self.num_bytes = self.num_frames = 0
@@ -48,7 +57,8 @@ class Fence:
         """The refusal is the same whether or not the file exists."""
         if not self.folder:
             raise InputError(
-                f"{name:.200}: not a URL, and the server reads no files without --allowed-local-media-path."
+                f"{name:.200}: not a URL or an upload, and the server reads no files "
+                "without --allowed-local-media-path."
             )
         with suppress(ValueError):  # a NUL in it
             if Path(real := os.path.realpath(path)).is_relative_to(self.folder):

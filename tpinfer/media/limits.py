@@ -7,6 +7,8 @@ FRAME_PIXELS = 8192 * 8192
 SAMPLED_FRAMES = 20_000
 #: Frames that are looked at for changes: 100 hours, at one a second.
 SKIMMED_FRAMES = 360_000
+#: Pages of one document in one question, and in a TIFF at all. Then the time that reading a PDF's page may take.
+SHOWN_PAGES, TIFF_PAGES, PAGE_SECONDS = 1000, 10_000, 60
 SUBTITLE_BYTES = 16 * 2**20
 FOLDER_FRAMES = 200_000
 DOWNLOAD_BYTES = 16 * 2**30

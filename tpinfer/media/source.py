@@ -20,12 +20,12 @@ from PIL.Image import Image
 
 from tpinfer import cancellation
 from tpinfer.errors import InputError, reading
-from tpinfer.locations import local_path
+from tpinfer.locations import is_upload_id, local_path
 from tpinfer.log import MIB, size_text
 from tpinfer.media import limits
 from tpinfer.media.fence import Fence
 from tpinfer.media.in_memory import is_array, to_image
-from tpinfer.media.spool import Spooled, spool
+from tpinfer.media.spool import Spooled, adopt, spool
 
 BYTES = (bytes, bytearray, memoryview)
 #: For base64.
@@ -73,6 +73,8 @@ def open_source(location: Any, timeout: float | None = None, fence: Fence | None
     if not isinstance(location, str | os.PathLike) or not str(location):
         raise InputError(f"Media must be a path, a URL, bytes, a PIL image or an array, not {location!r:.60}.")
     text = str(location)
+    if fence and fence.find_upload and is_upload_id(text):
+        return fence.find_upload(text)
     path = local_path(text)
     if path:
         return _fenced_file(text, path, fence) if fence else _file(text, path)
@@ -81,6 +83,15 @@ def open_source(location: Any, timeout: float | None = None, fence: Fence | None
     if text.lower().startswith(("http://", "https://")):
         return _download(text, min(timeout or limits.DOWNLOAD_SECONDS, limits.DOWNLOAD_SECONDS), fence)
     raise InputError(f"{text}: only file://, data:, http:// and https:// URLs are read.")
+
+
+def adopted(name: str, file: IO[bytes]) -> Source:
+    """Return a source for a temporary file, whose content it keeps after the file is closed."""
+    file.seek(0)
+    digest = hashlib.sha256()
+    for chunk in chunks(file):
+        digest.update(chunk)
+    return Source(name, digest.hexdigest(), size=file.tell(), spooled=adopt(file))
 
 
 def chunks(file: IO[bytes]) -> Iterator[bytes]:

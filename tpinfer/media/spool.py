@@ -11,7 +11,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 from tpinfer.log import MIB
 
@@ -21,8 +21,8 @@ SHARED_FILE_BYTES = 256 * MIB
 
 
 class _File:
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+    def __init__(self, file: BinaryIO | None = None) -> None:
+        self.file = file or tempfile.TemporaryFile()  # noqa: SIM115
         self.size = 0
         weakref.finalize(self, self.file.close)
 
@@ -58,6 +58,12 @@ def spool(content: Iterable[bytes]) -> Spooled:
         if len(head) > SMALL_BYTES:
             return _in_own_file(itertools.chain([bytes(head)], chunks))
     return _in_shared_file(bytes(head))
+
+
+def adopt(file: IO[bytes]) -> Spooled:
+    descriptor = os.dup(file.fileno())
+    file.flush()
+    return Spooled(_File(open(descriptor, "rb")), None, os.fstat(descriptor).st_size)
 
 
 def _in_own_file(chunks: Iterable[bytes]) -> Spooled:

@@ -1,11 +1,9 @@
 """Subtitles from a file, or from a video's own text track."""
 
-import glob
 import html
 import io
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 import av
 import pysubs2
@@ -19,7 +17,6 @@ from tpinfer.media.container import demuxing, text_tracks
 from tpinfer.media.source import Source
 from tpinfer.media.video import Video
 
-SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 #: Only known styling is removed, so that other text in brackets stays.
 STYLING = re.compile(r"(?i)\{\\[^{}]*\}|</?(?:[ibuscv]|font|lang|ruby|rt)(?:[ .][^<>]*)?>|<[\d:]+\.\d+>")
 
@@ -68,17 +65,6 @@ def read_track(video: Video) -> list[Line]:
                     text = subtitle.ass.decode(errors="replace").split(",", 8)[-1]
                     cues.append((round(start, 3), round(end, 3), STYLING.sub("", text)))
     return _lines(cues)
-
-
-def files_beside(path: str, with_languages: bool = True) -> list[str]:
-    """Return such as talk.srt for talk.mp4, and then such as talk.en.srt. The second kind needs the folder's list."""
-    stem = str(Path(path).with_suffix(""))
-    found = [name + suffix for name in (stem, path) for suffix in SUFFIXES if Path(name + suffix).is_file()]
-    if found or not with_languages:
-        return found
-    language = re.compile(r"\.[a-zA-Z]{2,3}([-_]\w+)?(\.[a-z]+)?")
-    names = sorted(name for name in glob.glob(f"{glob.escape(stem)}.*") if name.lower().endswith(SUFFIXES))
-    return [name for name in names if name.rindex(".") == len(stem) or language.fullmatch(name[len(stem) : -4])]
 
 
 def _lines(cues: Iterable[tuple[float, float, str]]) -> list[Line]:

@@ -125,6 +125,16 @@ def gibibytes_or_auto(value: Any) -> float | str:
         raise ValueError("a number of GiB, or auto") from None
 
 
+def page_ranges(value: Any) -> str:
+    """Return them in one form, as in "1-3,7,9-"."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).removesuffix(".0")
+    text = re.sub(r"\s*([-,])\s*", r"\1", text.strip().replace("–", "-"))
+    pieces = [re.fullmatch(r"([1-9]\d{0,8})(?:-([1-9]\d{0,8})?)?", piece, re.ASCII) for piece in text[:5000].split(",")]
+    if len(text) > 5000 or not all(piece and int(piece[1]) <= int(piece[2] or piece[1]) for piece in pieces):
+        raise ValueError("page numbers from 1, as in 1-3,7 or 5-")
+    return text
+
+
 def kv_cache_dtype(value: Any) -> str:
     return one_of("auto", "fp8")("fp8" if value == "fp8_e4m3" else value)
 

@@ -137,6 +137,7 @@ class MediaOptions(Options):
         parsers.one_of("even", "changes"), "even|changes", "changes takes frames only where the picture changes"
     )
     subtitles: str | None = option(parsers.name, "FILE|auto", "SRT, WebVTT or ASS; auto finds the video's own")
+    pages: str | None = option(parsers.page_ranges, "1-3,7", "the pages of a PDF or TIFF to show (all)")
     transcribe: bool = switch("write what is said among the frames")
     mm_processor_kwargs: Mapping[str, Any] | None = option(
         parsers.processor_arguments, "JSON", "these as vLLM takes them, and the processor's size"

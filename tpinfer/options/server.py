@@ -21,6 +21,16 @@ def _hosts(value: Any) -> tuple[str, ...]:
     return hosts
 
 
+def _origins(value: Any) -> tuple[str, ...]:
+    """As words, or in a JSON list as vLLM takes them."""
+    origins = tuple(
+        origin.rstrip("/").lower() for origin in re.findall(r'[^\s",]+', " ".join(texts(value) or ()).strip("[]"))
+    )
+    if not all(re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*]+", origin) for origin in origins):
+        raise ValueError("origins such as https://example.com, with no path, or *")
+    return origins
+
+
 def _folder(value: Any) -> str:
     path = os.path.expanduser(parsers.name(value))
     if not os.path.isdir(path):
@@ -40,6 +50,9 @@ class ServerOptions(Options):
     api_key: tuple[str, ...] | None = option(texts, "KEY ...", f"that clients must send; else {KEY_VARIABLES[0]}")
     allowed_local_media_path: str | None = option(_folder, "DIR", "requests may name the files in it")
     allowed_media_domains: tuple[str, ...] | None = option(_hosts, "HOST ...", "fetch from these alone, public or not")
+    allowed_origins: tuple[str, ...] | None = option(_origins, "ORIGIN ...", "sites whose pages may call it (none)")
+    max_upload_gib: float = option(parsers.gibibytes, "GIB", "room on disk for all uploads (16)", 16.0)
+    upload_hours: float = option(parsers.positive, "HOURS", "how long an upload is kept after its last use (24)", 24.0)
     max_num_queued_reqs: int = option(count, "N", "requests running or waiting, before a 429 (512)", 512)
     max_body_mib: int = option(count, "MIB", "the largest request body (256)", 256)
     shutdown_timeout: float = option(

@@ -10,10 +10,10 @@ from tpinfer import cancellation
 from tpinfer.errors import InputError
 from tpinfer.families.base import Family
 from tpinfer.families.compose import compose
-from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt, Visual
 from tpinfer.families.visuals import describe_one
 from tpinfer.layout import Layout
+from tpinfer.messages import Turn
 from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.job import Job, size_job
 from tpinfer.planner.memory import Plan, make_plan

@@ -7,8 +7,8 @@ from tpinfer import log
 from tpinfer.families import remarks
 from tpinfer.families.compose import compose, compose_raw, refuse_long_text
 from tpinfer.families.limits import refuse_too_much_text
-from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Visual
+from tpinfer.messages import Turn
 from tpinfer.planner.case import Case
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.video_budget import could_show_more, with_budgets_met

@@ -11,8 +11,8 @@ from tpinfer.engine.outputs.results import Answer, Result
 from tpinfer.errors import InputError
 from tpinfer.options import RequestOptions
 from tpinfer.protocol.errors import ApiError, from_validation
+from tpinfer.protocol.replies import ChatReply
 from tpinfer.protocol.requests import UNSUPPORTED, ChatCompletionRequest, asks_for_something
-from tpinfer.protocol.responses import ChatReply
 
 #: Fields of a row that a request has no field for. A body may hold them too.
 OWN_FIELDS = {"system", *RequestOptions.names()} - ChatCompletionRequest.model_fields.keys()

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from tpinfer.errors import ContextTooLong, DoesNotFit, InputError, OutOfMemory, TpinferError
 
-TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 
 

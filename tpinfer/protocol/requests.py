@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tpinfer.errors import InputError
 from tpinfer.families.limits import refuse_too_much_text
-from tpinfer.families.messages import name_unused
+from tpinfer.messages import name_unused
 from tpinfer.options import MediaOptions, PartOptions, Sampling
 from tpinfer.protocol.errors import ApiError
 from tpinfer.text import parse_json
@@ -176,7 +176,7 @@ class CompletionRequest(Body):
 
 
 class Message(Shape):
-    """`families/messages.py` reads the parts, and any other keys."""
+    """`messages.py` reads the parts, and any other keys."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[JsonObject | str] | None = None
@@ -221,6 +221,8 @@ class ChatCompletionRequest(Body):
     chat_template_kwargs: JsonObject | None = Field(None, max_length=MOST_VARIABLES)
     mm_processor_kwargs: JsonObject | None = None
     media_io_kwargs: dict[str, JsonObject] | None = None
+    #: Adds `result`, which is what `tpinfer --json` prints, to the answer or to its last chunk.
+    return_result: bool | None = None
 
     @property
     def most_tokens(self) -> int | None:

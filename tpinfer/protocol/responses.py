@@ -1,219 +1,297 @@
-"""Answers in OpenAI's shapes, whole or as the chunks of a stream."""
+"""OpenAI's Responses API, as a translation of its request into a chat's, and of the answer back."""
 
-import time
+import itertools
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
-from tpinfer.engine.outputs.results import Answer, Delta, Result, TopLogprobs
+from pydantic import Field
 
-Json = dict[str, Any]
-#: A token's id, its log-probability, and the likeliest tokens in its place.
-Scored = tuple[int, float, TopLogprobs]
+from tpinfer import log
+from tpinfer.engine.outputs.results import Delta, Result
+from tpinfer.messages import name_unused
+from tpinfer.protocol.errors import ApiError
+from tpinfer.protocol.replies import Json, Reply
+from tpinfer.protocol.requests import MOST_MESSAGES, MOST_TOOLS, ChatCompletionRequest, JsonObject, Shape
 
-
-class Echo(NamedTuple):
-    text: str
-    first_token_id: int
-
-
-class Reply:
-    """To one request. Its prompts are numbered, and each has `n` choices."""
-
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def __init__(self, model: str, n: int, token_bytes: Callable[[int], bytes]) -> None:
-        self.n = n
-        self.token_bytes = token_bytes
-        self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-
-    def whole(self, results: Sequence[Result]) -> Json:
-        answers = [(answer, result) for result in results for answer in result.answers]
-        choices = [self._choice(index, answer, result) for index, (answer, result) in enumerate(answers)]
-        return {**self.head, "object": self.whole_object, "choices": choices, "usage": usage(results)}
-
-    def _choice(self, index: int, answer: Answer, result: Result) -> Json:
-        logprobs = None if answer.top_logprobs is None else self._logprobs(index, _scored(answer))
-        return {"index": index, **self._whole_choice(index, answer), "logprobs": logprobs, **_ending(answer)}
-
-    def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
-        """Every choice of a prompt is finished together, when its last one ends."""
-        first = prompt_number * self.n
-        choices = {}
-        content = self._added(first + delta.sample, delta)
-        if content:
-            choices[first + delta.sample] = content
-        for index, answer in enumerate(delta.result.answers if delta.result else (), first):
-            choices[index] = self._finished(choices.get(index) or self._content(index, Delta()), answer)
-        for index, content in choices.items():
-            yield self.chunk([{"index": index, "logprobs": None, "finish_reason": None, **content}])
-
-    def chunk(self, choices: list[Json]) -> Json:
-        return {**self.head, "object": self.chunk_object, "choices": choices}
-
-    def _added(self, index: int, delta: Delta) -> Json:
-        """Empty while text is held back."""
-        if delta.token_id is None or delta.logprob is None or delta.top_logprobs is None:
-            return self._content(index, delta) if delta.text or delta.reasoning else {}
-        logprobs = self._logprobs(index, [(delta.token_id, delta.logprob, delta.top_logprobs)])
-        return {**self._content(index, delta), "logprobs": logprobs}
-
-    def _token(self, token_id: int) -> str:
-        return self.token_bytes(token_id).decode(errors="replace")
-
-    def _finished(self, content: Json, answer: Answer) -> Json:
-        return content | _ending(answer)
-
-    def _whole_choice(self, index: int, answer: Answer) -> Json:
-        raise NotImplementedError
-
-    def _content(self, index: int, delta: Delta) -> Json:
-        raise NotImplementedError
-
-    def _logprobs(self, index: int, tokens: Iterable[Scored]) -> Json:
-        raise NotImplementedError
+NOT_STORED = "This server stores no responses, so send the whole conversation in input each time."
+#: Fields that need a server with a memory.
+NEED_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
+#: Fields that change nothing here.
+IDLE = ("include", "metadata", "service_tier", "prompt_cache_key", "safety_identifier", "stream_options", "user")
+#: By a chat's field, what a response calls it.
+FIELD_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+}
 
 
-class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, model: str, n: int, token_bytes: Callable[[int], bytes], shows_reasoning: bool) -> None:
-        super().__init__(model, n, token_bytes)
-        self.shows_reasoning = shows_reasoning
-        self.begun: set[int] = set()
-
-    def whole(self, results: Sequence[Result]) -> Json:
-        return super().whole(results) | _prompt_logprobs(results[0])
-
-    def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
-        """The prompt's log-probabilities come with the last chunk."""
-        chunks = list(super().chunks(prompt_number, delta))
-        if delta.result:
-            chunks[-1] |= _prompt_logprobs(delta.result)
-        return iter(chunks)
-
-    def _whole_choice(self, index: int, answer: Answer) -> Json:
-        content = None if answer.tool_calls and not answer.text else answer.text
-        calls = {"tool_calls": answer.tool_calls} if answer.tool_calls else {}
-        message = {"role": "assistant", "content": content, "refusal": None}
-        return {"message": message | self._reasoning(answer.reasoning) | calls}
-
-    def _content(self, index: int, delta: Delta) -> Json:
-        opening = {} if index in self.begun else {"role": "assistant", "content": ""}
-        self.begun.add(index)
-        text = {"content": delta.text} if delta.text else {}
-        return {"delta": opening | text | (self._reasoning(delta.reasoning) if delta.reasoning else {})}
-
-    def _finished(self, content: Json, answer: Answer) -> Json:
-        if answer.tool_calls:
-            content["delta"]["tool_calls"] = [{"index": index, **call} for index, call in enumerate(answer.tool_calls)]
-        return super()._finished(content, answer)
-
-    def _reasoning(self, text: str | None) -> Json:
-        """Under vLLM's name for it, and under the older one that many clients still read."""
-        return dict.fromkeys(("reasoning", "reasoning_content"), text if self.shows_reasoning else None)
-
-    def _logprobs(self, index: int, tokens: Iterable[Scored]) -> Json:
-        def entry(token_id: int, logprob: float) -> Json:
-            return {"token": self._token(token_id), "logprob": logprob, "bytes": list(self.token_bytes(token_id))}
-
-        content = [
-            {**entry(token_id, logprob), "top_logprobs": [entry(own["token_id"], own["logprob"]) for own in top]}
-            for token_id, logprob, top in tokens
-        ]
-        return {"content": content, "refusal": None}
+class TextSettings(Shape):
+    format: JsonObject | None = None
 
 
-class TextReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(
-        self, model: str, n: int, token_bytes: Callable[[int], bytes], echoes: Sequence[Echo], scores_prompts: bool
-    ) -> None:
-        """`echoes` has each prompt, if its answers are to begin with it."""
-        super().__init__(model, n, token_bytes)
-        self.unsent_echoes = dict(enumerate(echo.text for echo in echoes for _ in range(n)))
-        self.echoes = echoes
-        self.scores_prompts = scores_prompts
-        self.offsets: Counter[int] = Counter()
-
-    def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
-        """A prompt's log-probabilities are known only with its result, so each choice is then one chunk."""
-        if not self.scores_prompts:
-            yield from super().chunks(prompt_number, delta)
-        elif delta.result:
-            for index, answer in enumerate(delta.result.answers, prompt_number * self.n):
-                yield self.chunk([self._choice(index, answer, delta.result)])
-
-    def _choice(self, index: int, answer: Answer, result: Result) -> Json:
-        if not (self.echoes and result.prompt_logprobs and answer.top_logprobs is not None):
-            return super()._choice(index, answer, result) | _prompt_logprobs(result)
-        first_id = self.echoes[index // self.n].first_token_id
-        scored = [
-            (entry["token_id"], entry["logprob"], entry["top_logprobs"])
-            for entry in filter(None, result.prompt_logprobs)
-        ]
-        echoed = self._logprobs(index, [(first_id, 0.0, []), *scored])
-        echoed["token_logprobs"][0] = echoed["top_logprobs"][0] = None  # nothing comes before the first token
-        choice = super()._choice(index, answer, result)
-        choice["logprobs"] = {name: column + choice["logprobs"][name] for name, column in echoed.items()}
-        return choice | _prompt_logprobs(result)
-
-    def _whole_choice(self, index: int, answer: Answer) -> Json:
-        return self._content(index, Delta(answer.text))
-
-    def _content(self, index: int, delta: Delta) -> Json:
-        return {"text": self.unsent_echoes.pop(index, "") + delta.text}
-
-    def _logprobs(self, index: int, tokens: Iterable[Scored]) -> Json:
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token_id, logprob, top in tokens:
-            token = self._token(token_id)
-            likeliest = {self._token(own["token_id"]): own["logprob"] for own in top}
-            for column, value in zip(
-                columns.values(), (token, logprob, likeliest | {token: logprob}, self.offsets[index])
-            ):
-                column.append(value)
-            self.offsets[index] += len(token)
-        return columns
+class ReasoningSettings(Shape):
+    effort: str | None = None
 
 
-def usage(results: Sequence[Result]) -> Json:
-    generated = sum(len(answer.token_ids) for result in results for answer in result.answers)
-    cached = sum(result.cached_tokens for result in results)
-    counts = token_counts(sum(result.prompt_tokens for result in results), generated)
-    return {**counts, "prompt_tokens_details": {"cached_tokens": cached}}
+class ResponsesRequest(Shape):
+    """Any other field goes to the chat as it is, so that such as `top_k` and `mm_processor_kwargs` work here too."""
 
+    input: str | list[JsonObject] = Field(min_length=1)
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: list[JsonObject] | None = Field(None, max_length=MOST_TOOLS)
+    tool_choice: str | JsonObject | None = None
+    text: TextSettings | None = None
+    reasoning: ReasoningSettings | None = None
+    store: bool | None = None
+    truncation: Literal["auto", "disabled"] | None = None
 
-def token_counts(prompt: int, generated: int) -> Json:
-    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-
-
-def _ending(answer: Answer) -> Json:
-    shares = {"choice_probabilities": answer.choice_probabilities} if answer.choice_probabilities else {}
-    return {"finish_reason": answer.finish_reason, **shares}
-
-
-def _prompt_logprobs(result: Result) -> Json:
-    """Return the key in vLLM's form, which has a table by token id for each of the prompt's tokens."""
-
-    def table(entry: Json) -> Json:
-        ranked = [{**top, "rank": rank} for rank, top in enumerate(entry["top_logprobs"], 1)]
-        return {
-            str(token["token_id"]): {
-                "logprob": token["logprob"],
-                "rank": token["rank"],
-                "decoded_token": token["token"],
-            }
-            for token in (entry, *ranked)
+    def chat_fields(self) -> Json:
+        others = {name: value for name, value in (self.model_extra or {}).items() if name not in IDLE}
+        for name in NEED_STORAGE:
+            if others.pop(name, None):
+                raise ApiError(400, f"{name} is not supported. {NOT_STORED}", name, "unsupported_parameter")
+        for name in ("n", "top_logprobs", "logprobs", "prompt_logprobs"):
+            if others.pop(name, None):
+                raise ApiError(400, f"{name} is only for /v1/chat/completions.", name, "unsupported_parameter")
+        if self.store:
+            log.note(f"store has no effect. {NOT_STORED}")
+        if self.truncation == "auto":
+            log.note("truncation has no effect: input that is too long is refused.")
+        name_unused((self.text and self.text.model_extra) or {}, (), "text")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return others | {
+            "messages": system
+            + _messages([{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input),
+            "max_tokens": self.max_output_tokens,
+            "tools": list(map(_tool, self.tools)) if self.tools else None,
+            "tool_choice": _tool_choice(self.tool_choice),
+            "response_format": _response_format(self.text.format) if self.text and self.text.format else None,
+            "reasoning_effort": self.reasoning.effort if self.reasoning else None,
         }
 
-    entries = result.prompt_logprobs
-    return {"prompt_logprobs": [entry and table(entry) for entry in entries]} if entries else {}
+
+def in_its_own_terms(error: ApiError) -> ApiError:
+    """Return a chat's error with the field that a response's client has sent."""
+    field = (error.param or "").partition(".")[0]
+    if field not in FIELD_NAMES:
+        return error
+    message = str(error).replace(f"{error.param}:", f"{field}:").replace(field, FIELD_NAMES[field], 1)
+    return ApiError(error.status, str(error) if field == "messages" else message, FIELD_NAMES[field], error.code)
 
 
-def _scored(answer: Answer) -> Iterator[Scored]:
-    return zip(answer.token_ids, answer.logprobs, answer.top_logprobs or ())
+def _messages(items: list[JsonObject]) -> list[Json]:
+    """An assistant's reasoning, text and calls are items of their own, and become one message."""
+    if len(items) > MOST_MESSAGES:
+        raise ApiError(400, f"input has {len(items):,} items, and the limit is {MOST_MESSAGES:,}.", "input")
+    messages: list[Json] = []
+
+    def assistants() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for item in items:
+        kind = item.get("type") or "message"
+        if kind == "message" and item.get("role") == "assistant" and "content" not in assistants():
+            assistants()["content"] = _content(item.get("content"))
+        elif kind == "message":
+            messages.append({"role": item.get("role"), "content": _content(item.get("content"))})
+        elif kind == "function_call":
+            function = {"name": item.get("name"), "arguments": item.get("arguments")}
+            call = {"id": item.get("call_id"), "type": "function", "function": function}
+            assistants().setdefault("tool_calls", []).append(call)
+        elif kind == "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item.get("call_id"), "content": _content(item.get("output"))}
+            )
+        elif kind == "reasoning":
+            parts = item.get("content") or item.get("summary")
+            texts = (
+                [str(part.get("text")) for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+            )
+            assistants()["reasoning_content"] = "".join(texts)
+        else:
+            why = f" {NOT_STORED}" if kind == "item_reference" else ""
+            raise ApiError(400, f"An item of type {kind!r:.40} is not supported.{why}", "input")
+    return messages
+
+
+def _content(content: Any) -> Any:
+    return list(map(_part, content)) if isinstance(content, list) else content
+
+
+def _part(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "output_text":
+        return {"type": "text", "text": part.get("text")}
+    if part.get("type") not in ("input_image", "input_video", "input_file"):
+        return part
+    keys = ("image_url", "video_url", "file_id", "file_data", "file_url")
+    location = next(filter(None, map(part.get, keys)), None)
+    options = {key: value for key, value in part.items() if key not in (*keys, "type", "filename") and value != "auto"}
+    return {"type": "video" if part["type"] == "input_video" else "image", "url": location, **options}
+
+
+def _tool(tool: JsonObject) -> Json:
+    if tool.get("type") != "function":
+        raise ApiError(400, f"A tool of type {tool.get('type')!r:.40} is not supported, only function.", "tools")
+    described = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+    return {"type": "function", "function": described}
+
+
+def _tool_choice(choice: str | JsonObject | None) -> Any:
+    if not isinstance(choice, dict):
+        return choice
+    tools = choice.get("tools")
+    if (
+        choice.get("type") == "allowed_tools"
+        and isinstance(tools, list)
+        and all(isinstance(tool, dict) for tool in tools)
+    ):
+        return {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": choice.get("mode"), "tools": list(map(_tool, tools))},
+        }
+    return _tool(choice)
+
+
+def _response_format(form: JsonObject) -> Json:
+    return {"type": "json_schema", "json_schema": form} if form.get("type") == "json_schema" else form
+
+
+class ResponsesReply(Reply):
+    """A stream builds the response up item by item. A whole one is the same items with their text complete."""
+
+    id_prefix = "resp"
+    ends_with_done = False
+
+    def __init__(self, model: str, body: ResponsesRequest, chat: ChatCompletionRequest) -> None:
+        super().__init__(model, 1, lambda _: b"")
+        self.body = body
+        self.chat = chat
+        self.numbers = itertools.count()
+        self.items: list[Json] = []
+        self.open_item: Json | None = None
+        self.has_begun = False
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        [result] = results
+        *_, last = self.chunks(0, Delta(result.text, result.reasoning or "", result))
+        return dict(last["response"])
+
+    def chunks(self, prompt_number: int, delta: Delta) -> Iterator[Json]:
+        if not self.has_begun:
+            self.has_begun = True
+            for kind in ("created", "in_progress"):
+                yield self._event(kind, response=self._response("in_progress") | {"output": []})
+        if delta.reasoning:
+            yield from self._add_text("reasoning", delta.reasoning)
+        if delta.text:
+            yield from self._add_text("message", delta.text)
+        result = delta.result
+        if not result:
+            return
+        if not result.text and not result.tool_calls and result.finish_reason != "length":
+            yield from self._add_text("message", "")
+        is_cut_off = result.finish_reason == "length"
+        yield from self._close_item("incomplete" if is_cut_off else "completed")
+        for call in result.tool_calls or ():
+            yield from self._add_call(call)
+        status = "incomplete" if is_cut_off else "completed"
+        ending = {
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+            "usage": _usage(result),
+        }
+        yield self._event(
+            status, response=self._response(status) | ending | ({"boxes": result.boxes} if result.boxes else {})
+        )
+
+    def error_event(self, error: ApiError) -> Json:
+        fields = {"code": error.code, "message": str(error), "param": error.param}
+        return {"type": "error", "sequence_number": next(self.numbers), **fields, **error.body()}
+
+    def _add_text(self, kind: str, text: str) -> Iterator[Json]:
+        if not self.open_item or self.open_item["type"] != kind:
+            yield from self._close_item("completed")
+            details: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+            self.open_item = {"id": _new_id("msg" if kind == "message" else "rs"), "type": kind, **details}
+            part = {"type": "output_text", "annotations": []} if kind == "message" else {"type": "reasoning_text"}
+            empty = self.open_item | {"status": "in_progress", "content": []}
+            yield self._event("output_item.added", output_index=len(self.items), item=empty)
+            self.open_item["content"] = [part | {"text": ""}]
+            yield self._event("content_part.added", **self._place(), part=part | {"text": ""})
+        [part] = self.open_item["content"]
+        part["text"] += text
+        yield self._event(f"{part['type']}.delta", **self._place(), delta=text, logprobs=[])
+
+    def _close_item(self, status: str) -> Iterator[Json]:
+        if not self.open_item:
+            return
+        [part] = self.open_item["content"]
+        yield self._event(f"{part['type']}.done", **self._place(), text=part["text"], logprobs=[])
+        yield self._event("content_part.done", **self._place(), part=part)
+        yield self._item_done(self.open_item | {"status": status})
+        self.open_item = None
+
+    def _add_call(self, call: Json) -> Iterator[Json]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        item = {"id": _new_id("fc"), "type": "function_call", "call_id": call["id"], "name": name}
+        place = {"item_id": item["id"], "output_index": len(self.items)}
+        begun = item | {"arguments": "", "status": "in_progress"}
+        yield self._event("output_item.added", output_index=len(self.items), item=begun)
+        yield self._event("function_call_arguments.delta", **place, delta=arguments)
+        yield self._event("function_call_arguments.done", **place, name=name, arguments=arguments)
+        yield self._item_done(item | {"arguments": arguments, "status": "completed"})
+
+    def _item_done(self, item: Json) -> Json:
+        self.items.append(item)
+        return self._event("output_item.done", output_index=len(self.items) - 1, item=item)
+
+    def _place(self) -> Json:
+        assert self.open_item
+        return {"item_id": self.open_item["id"], "output_index": len(self.items), "content_index": 0}
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self.numbers), **fields}
+
+    def _response(self, status: str) -> Json:
+        body = self.body
+        return {
+            "id": self.head["id"].replace("-", "_"),
+            "object": "response",
+            "created_at": self.head["created"],
+            "model": self.head["model"],
+            "status": status,
+            "output": self.items,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "store": False,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "tools": body.tools or [],
+            "tool_choice": body.tool_choice or "auto",
+            "parallel_tool_calls": self.chat.parallel_tool_calls is not False,
+            "temperature": self.chat.temperature,
+            "top_p": self.chat.top_p,
+            "metadata": (body.model_extra or {}).get("metadata"),
+        }
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def _usage(result: Result) -> Json:
+    return {
+        "input_tokens": result.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": result.cached_tokens},
+        "output_tokens": len(result.token_ids),
+        "output_tokens_details": {"reasoning_tokens": result.reasoning_tokens},
+        "total_tokens": result.prompt_tokens + len(result.token_ids),
+    }

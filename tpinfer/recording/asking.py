@@ -68,7 +68,7 @@ class Studio:
     def open(self, location: Any) -> Clip:
         clip = open_media(location, timeout=self.lines.timeout)
         if not isinstance(clip, Clip):
-            raise InputError(f"{clip.name}: it is a picture, and a video is needed.")
+            raise InputError(f"{clip.name}: it is a picture or a document, and a video is needed.")
         if not self.prompter.takes_video or self.prompter.media_refusal():
             raise InputError(self.prompter.media_refusal() or f"tpinfer gives {self.prompter.name} no video.")
         self.on_open(clip)

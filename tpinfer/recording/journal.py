@@ -14,9 +14,10 @@ from tpinfer.recording.asking import Question, Reply
 class Journal:
     """A file has a line for each reply. It is named for the settings and the videos, and a line for its question."""
 
-    def __init__(self, settings: object) -> None:
+    def __init__(self, settings: object, is_kept: bool = True) -> None:
+        self.is_kept = is_kept
         self.identity = _digest(settings)
-        self.replies: dict[str, Reply] | None = None
+        self.replies: dict[str, Reply] | None = None if is_kept else {}
 
     def add_video(self, clip: Clip) -> None:
         self.identity = _digest((self.identity, [source.identity for source in clip.sources]))
@@ -31,6 +32,8 @@ class Journal:
         return self.replies.get(_key(question))
 
     def add(self, question: Question, reply: Reply) -> None:
+        if not self.is_kept:
+            return
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open(self.path, "a") as file:

@@ -1,31 +1,30 @@
-"""One completion, from the first byte of its body to the last of its answer."""
+"""One request with a JSON body, from the first byte of its body to the last of its answer."""
 
 import asyncio
 import json
 import re
 import time
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, closing, suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tpinfer import log
-from tpinfer.engine.outputs.detokenizer import Transcripts
-from tpinfer.engine.outputs.results import Delta, Result
 from tpinfer.errors import OutOfMemory, OutOfResources, explained, shortage_behind
 from tpinfer.media.fence import Fence
-from tpinfer.protocol.errors import ApiError, is_clients_fault
-from tpinfer.protocol.requests import Body, StreamOptions
-from tpinfer.protocol.responses import Json, token_counts, usage
+from tpinfer.protocol.errors import ApiError
+from tpinfer.protocol.replies import Json
+from tpinfer.protocol.requests import Shape
 from tpinfer.server import limits
-from tpinfer.server.preparing import Prepared
-from tpinfer.server.service import Mailbox, Service
+from tpinfer.server.bodies import parse_body
+from tpinfer.server.service import Service
 
 T = TypeVar("T")
+P = TypeVar("P")
 #: nginx's status for a client that left, which only the log sees.
 HUNG_UP = 499
 #: One may carry a password or a signature, so none is logged.
@@ -44,16 +43,34 @@ def error_response(error: ApiError) -> Response:
     return JSONResponse(error.body(), error.status, headers)
 
 
-class Exchange(Response):
-    """It reads the request too, so that the body's limits hold before it is in memory."""
+class Exchange(Response, Generic[P]):
+    """It reads the request too, so that the body's limits hold before it is in memory.
 
-    def __init__(self, service: Service, shape: type[Body]) -> None:
+    A subclass says how its kind of request is prepared, and how it is then answered.
+    """
+
+    def __init__(self, service: Service, shape: type[Shape]) -> None:
         super().__init__()
         self.service = service
         self.shape = shape
         self.arrived_at = time.monotonic()
         self.has_begun = False
-        self.results: dict[int, Result] = {}
+
+    def prepare(self, body: Shape, fence: Fence) -> P:
+        """This runs on a worker thread, and must end soon after the fence is closed."""
+        raise NotImplementedError
+
+    async def answer(self, prepared: P, stack: ExitStack) -> None:
+        """Send the answer. Whatever goes on the stack is closed when the exchange ends."""
+        raise NotImplementedError
+
+    async def end_stream(self, error: ApiError | None) -> None:
+        if error:
+            await self.send_event(error.body())
+        await self.send_done()
+
+    def logged_details(self) -> str:
+        return ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
@@ -63,7 +80,7 @@ class Exchange(Response):
         try:
             await _unless(self._run(), self._server_ended())
         except Exception as failure:
-            error = failure if isinstance(failure, ApiError) else _internal(failure)
+            error = failure if isinstance(failure, ApiError) else internal_error(failure)
             status = error.status
             with suppress(ApiError):
                 await self._report(error)
@@ -74,15 +91,11 @@ class Exchange(Response):
         service.require_vacancy()
         with ExitStack() as stack:
             with service.body_buffer() as body:
-                await _within(limits.BODY_SECONDS, self._read(body), ApiError(408, "The body took too long to arrive."))
+                await within(limits.BODY_SECONDS, self._read(body), ApiError(408, "The body took too long to arrive."))
                 stack.enter_context(service.place_in_queue())  # only now, so that a slow upload takes nobody's
                 prepared = await _unless(self._prepare(body), self._hung_up())
             del body
-            mailbox = stack.enter_context(service.answering(prepared.requests, self.arrived_at))
-            answer = (
-                self._stream(prepared, prepared.stream, mailbox) if prepared.stream else self._whole(prepared, mailbox)
-            )
-            await _unless(answer, self._hung_up())
+            await _unless(self.answer(prepared, stack), self._hung_up())
         await self._write({"type": "http.response.body", "body": b""})
 
     async def _read(self, body: bytearray) -> None:
@@ -99,55 +112,11 @@ class Exchange(Response):
             if not message.get("more_body"):
                 return
 
-    async def _prepare(self, body: bytearray) -> Prepared:
-        service = self.service
-        options = service.options
+    async def _prepare(self, body: bytearray) -> P:
         too_slow = ApiError(400, f"The request and its media were not read in {limits.FETCH_SECONDS:g} s.", "messages")
-        with closing(Fence(options.allowed_local_media_path, options.allowed_media_domains)) as fence:
-            work = self._on_worker(lambda: service.preparer.prepare(self.shape, body, fence))
-            return await _within(limits.FETCH_SECONDS, work, too_slow)
-
-    async def _deltas(self, prepared: Prepared, mailbox: Mailbox) -> AsyncIterator[tuple[int, Delta]]:
-        """Yield each delta with the number of its prompt."""
-        detokenizer = self.service.client.detokenizer
-        transcripts: list[Transcripts] = [{} for _ in prepared.requests]
-        while len(self.results) < len(prepared.requests):
-            output = await mailbox.outputs.get()
-            if output.error and is_clients_fault(output.error):
-                raise prepared.wording.error(output.error)
-            number = output.request_id.number
-            with log.collecting() as notes:
-                delta = detokenizer.delta(output, transcripts[number])
-            prepared.notes.extend(map(prepared.wording.note, notes))
-            if delta.result:
-                self.results[number] = delta.result
-                self.service.metrics.record(delta.result, time.monotonic() - self.arrived_at)
-            yield number, delta
-
-    async def _whole(self, prepared: Prepared, mailbox: Mailbox) -> None:
-        async for _ in self._deltas(prepared, mailbox):
-            pass
-        results = [result for _, result in sorted(self.results.items())]
-        content = await self._on_worker(lambda: _encoded(prepared.reply.whole(results) | _take_notes(prepared)))
-        await self._begin([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))])
-        await self._write({"type": "http.response.body", "body": content, "more_body": True})
-
-    async def _stream(self, prepared: Prepared, options: StreamOptions, mailbox: Mailbox) -> None:
-        """The headers wait for the first token, so that media which proves damaged still gets a 400."""
-        num_prompt_tokens = sum(len(request.prompt) for request in prepared.requests)
-        num_generated = 0
-        async for number, delta in self._deltas(prepared, mailbox):
-            num_generated += delta.token_id is not None
-            if not self.has_begun:
-                await self._begin(STREAM_HEADERS)
-            for chunk in prepared.reply.chunks(number, delta):
-                if options.include_usage:
-                    so_far = token_counts(num_prompt_tokens, num_generated)
-                    chunk["usage"] = so_far if options.continuous_usage_stats else None
-                await self._event(_encoded(chunk | _take_notes(prepared)))
-        if options.include_usage:
-            await self._event(_encoded(prepared.reply.chunk([]) | {"usage": usage(list(self.results.values()))}))
-        await self._event(b"[DONE]")
+        with closing(self.service.new_fence()) as fence:
+            work = self.service.on_worker(lambda: self.prepare(parse_body(self.shape, body), fence))
+            return await within(limits.FETCH_SECONDS, work, too_slow)
 
     async def _report(self, error: ApiError) -> None:
         if error.status == HUNG_UP:
@@ -155,21 +124,34 @@ class Exchange(Response):
         if not self.has_begun:
             await error_response(error)(self.scope, self.receive, self._write)
             return
-        await self._event(_encoded(error.body()))
-        await self._event(b"[DONE]")
+        await self.end_stream(error)
         await self._write({"type": "http.response.body", "body": b""})
 
     def _log(self, status: int) -> None:
         """Counts and times alone: nothing that a client wrote."""
         route = self.scope["route"].path
         self.service.metrics.responses.labels(route, f"{status // 100}xx").inc()
-        if self.service.options.disable_uvicorn_access_log:
-            return
-        counts = usage(list(self.results.values()))
-        tokens = (
-            f", {counts['prompt_tokens']:,} tokens in and {counts['completion_tokens']:,} out" if self.results else ""
-        )
-        log.note(f"POST {route} {status} in {time.monotonic() - self.arrived_at:.2f} s{tokens}")
+        if not self.service.options.disable_uvicorn_access_log:
+            log.note(f"POST {route} {status} in {time.monotonic() - self.arrived_at:.2f} s{self.logged_details()}")
+
+    # Sending
+
+    async def send_whole(self, make: Callable[[], Json]) -> None:
+        content = await self.service.on_worker(lambda: _encoded(make()))
+        await self._begin([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))])
+        await self._send_bytes(content)
+
+    async def begin_stream(self) -> None:
+        if not self.has_begun:
+            await self._begin(STREAM_HEADERS)
+
+    async def send_event(self, event: Json) -> None:
+        name = f"event: {event['type']}\n".encode() if "type" in event else b""
+        content = await self.service.on_worker(lambda: _encoded(event)) if "result" in event else _encoded(event)
+        await self._send_bytes(b"%bdata: %b\n\n" % (name, content))
+
+    async def send_done(self) -> None:
+        await self._send_bytes(b"data: [DONE]\n\n")
 
     # Waiting
 
@@ -182,15 +164,12 @@ class Exchange(Response):
         last = self.service.last_error
         return ApiError(last.status, str(last))
 
-    def _on_worker(self, job: Callable[[], T]) -> Awaitable[T]:
-        return asyncio.get_running_loop().run_in_executor(self.service.workers, job)
-
     async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
         self.has_begun = True
         await self._write({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def _event(self, data: bytes) -> None:
-        await self._write({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": True})
+    async def _send_bytes(self, content: bytes) -> None:
+        await self._write({"type": "http.response.body", "body": content, "more_body": True})
 
     async def _write(self, message: Message) -> None:
         try:
@@ -215,26 +194,20 @@ async def _unless(work: Coroutine[Any, Any, T], interruption: Coroutine[Any, Any
         await asyncio.gather(working, watching, return_exceptions=True)
 
 
-async def _within(seconds: float, work: Awaitable[T], error: ApiError) -> T:
+async def within(seconds: float, work: Awaitable[T], error: ApiError) -> T:
     try:
         return await asyncio.wait_for(work, seconds)
     except TimeoutError:
         raise error from None
 
 
-def _internal(failure: Exception) -> ApiError:
+def internal_error(failure: Exception) -> ApiError:
     if log.verbose:
         traceback.print_exception(failure)
     log.note(f"error: A request failed: {URL.sub('(a URL)', str(explained(failure)))}")
     if isinstance(failure, OutOfMemory | OutOfResources) or shortage_behind(failure):
         return ApiError(503, "The server is short of memory, files or disk. Try again.", code="overloaded")
     return ApiError(500, "The server failed to answer. Its log has the cause.")
-
-
-def _take_notes(prepared: Prepared) -> Json:
-    notes = prepared.notes[:]
-    prepared.notes.clear()
-    return {"notes": notes} if notes else {}
 
 
 def _encoded(value: Json) -> bytes:

@@ -43,6 +43,7 @@ class HttpThread:
             logging.getLogger("uvicorn.error").disabled = True  # it would report every client that hangs up
         settings = {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False, "server_header": False}
         self.server = uvicorn.Server(uvicorn.Config(create_app(self.service), **settings))  # type: ignore[arg-type]
+        self.loop.call_soon(self.service.drop_expired_uploads)
         self.has_ended = False
         sys.setswitchinterval(SWITCH_SECONDS)
         listen(listener, options)
@@ -50,7 +51,7 @@ class HttpThread:
         watchdog.before_exit.append(lambda _: self.fail())
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
-        log.note(f"Serving {names[0]} at {url}/v1")
+        log.note(f"Serving {names[0]} at {url}/v1 and its page at {url}")
 
     def drain(self, stopped: Stopped) -> None:
         """Take no more requests, and end when the open ones have, or when their time is up."""

@@ -11,3 +11,10 @@ LOGPROBS = 2_000_000
 #: For a body to arrive and its request to be prepared, and for a client to take any more of its answer.
 BODY_SECONDS, FETCH_SECONDS, READER_SECONDS = 300.0, 300.0, 300.0
 RETRY_AFTER_SECONDS = 1
+#: Uploads that are kept, each of which is an open file. Then a form's fields, and all that is not its file.
+UPLOADS = 1000
+FORM_FIELDS, FIELD_BYTES, FORM_BYTES, FILE_NAME_CHARACTERS = 8, 1024, 16_384, 255
+#: Of a frame that is asked for from an upload.
+FRAME_SIDE = 4096
+#: Searches and timelines, each of which can fill every row of the batch.
+TASKS_AT_ONCE = 2

@@ -1,29 +1,32 @@
 """From a request's body to the core's requests. This runs on worker threads."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-
-from pydantic import ValidationError
-from pydantic_core import from_json
 
 from tpinfer import cancellation, log
 from tpinfer.engine.inputs.builder import RequestBuilder
 from tpinfer.engine.request import Request
 from tpinfer.errors import TpinferError, reading
-from tpinfer.families.messages import MediaPart, Turn, media_parts, parse_messages
+from tpinfer.families.lines import LineReader
+from tpinfer.families.prompt import Prompt
 from tpinfer.families.visuals import check_media
 from tpinfer.lanes import Lanes
 from tpinfer.media import Media, fetch_media, open_media
 from tpinfer.media.fence import Fence
-from tpinfer.options import RequestOptions
+from tpinfer.messages import MediaPart, Turn, media_parts, parse_messages
+from tpinfer.options import MediaOptions, RequestOptions, TaskAnswerOptions
 from tpinfer.planner.prompting import HINT, Remarks
 from tpinfer.protocol import errors
 from tpinfer.protocol.errors import ApiError
-from tpinfer.protocol.requests import Body, ChatCompletionRequest, CompletionRequest, StreamOptions
-from tpinfer.protocol.responses import ChatReply, Echo, Reply, TextReply
+from tpinfer.protocol.replies import ChatReply, Echo, Reply, TextReply
+from tpinfer.protocol.requests import Body, ChatCompletionRequest, CompletionRequest, Shape, StreamOptions
+from tpinfer.protocol.responses import ResponsesReply, ResponsesRequest, in_its_own_terms
+from tpinfer.protocol.tasks import DetokenizeRequest, TokenizeRequest
 from tpinfer.server import limits
+from tpinfer.server.bodies import validated
 
 #: OpenAI's default for /v1/completions.
 COMPLETION_TOKENS = 16
@@ -75,41 +78,94 @@ class Preparer:
         self.context = int(self.setup.options.max_model_len or 0)
         self.media_lanes = Lanes()
 
-    def prepare(self, shape: type[Body], content: bytearray, fence: Fence) -> Prepared:
-        """The work ends soon after the fence is closed."""
-        body = _parse(shape, content)
-        self.check_model(body.model)
-        wording = Wording(self.prompter.name, self.names[0], body.option_fields(), body.subject)
-        try:
-            with cancellation.cancelled_by(lambda: fence.is_closed), log.collecting() as notes, reading("The request"):
-                options = self.defaults.updated(body.values())
-                if isinstance(body, ChatCompletionRequest):
-                    requests, reply = self._chat(body, options, fence)
-                else:
-                    assert isinstance(body, CompletionRequest)
-                    requests, reply = self._completion(body, options)
-                self._check_logprobs(requests, wording.fields["top_logprobs"])
-        except TpinferError as error:
-            if errors.is_clients_fault(error):
-                raise wording.error(error) from None
-            raise
+    def prepare(self, body: Shape, fence: Fence) -> Prepared:
+        if isinstance(body, ResponsesRequest):
+            return self._response(body, fence)
+        assert isinstance(body, Body)
+        wording = self.wording_for(body.model, body.option_fields(), body.subject)
+        with self.preparing(wording, fence) as notes:
+            options = self.defaults.updated(body.values())
+            if isinstance(body, ChatCompletionRequest):
+                requests, reply = self._chat(body, options, fence)
+            else:
+                assert isinstance(body, CompletionRequest)
+                requests, reply = self._completion(body, options)
+            self._check_logprobs(requests, wording.fields["top_logprobs"])
         stream = (body.stream_options or StreamOptions()) if body.stream else None
         return Prepared(requests, reply, stream, wording, list(map(wording.note, notes)))
+
+    def convert_tokens(self, body: Shape, fence: Fence) -> dict[str, Any]:
+        tokenizer = self.prompter.tokenizer
+        if isinstance(body, DetokenizeRequest):
+            self.check_model(body.model)
+            if not all(0 <= token_id < self.prompter.vocab_size for token_id in body.tokens):
+                raise ApiError(400, f"Token ids go from 0 to {self.prompter.vocab_size - 1}.", "tokens")
+            return {"prompt": tokenizer.decode(body.tokens, clean_up_tokenization_spaces=False)}
+        assert isinstance(body, TokenizeRequest)
+        if (body.prompt is None) == (not body.messages):
+            raise ApiError(400, "Give either prompt or messages.", "prompt")
+        with self.preparing(self.wording_for(body.model, body.option_fields(), body.subject), fence):
+            if body.prompt is None:
+                options = self.defaults.updated(body.values())
+                case = self.builder.case_of(self._turns(body, options, fence), options, self._open, self.lines(fence))
+                assert isinstance(case.prompt, Prompt)
+                token_ids = case.prompt.ids.tolist()
+            else:
+                token_ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+        texts = tokenizer.convert_ids_to_tokens(token_ids) if body.return_token_strs else None
+        return {"count": len(token_ids), "max_model_len": self.context, "tokens": token_ids, "token_strs": texts}
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
             message = f"The model {name!r:.100} is not served here. This server has {', '.join(self.names)}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def _chat(self, body: ChatCompletionRequest, options: RequestOptions, fence: Fence) -> tuple[list[Request], Reply]:
-        turns = parse_messages(body.conversation(), options)
-        check_media(self.prompter, media_parts(turns), self.setup.options.limit_mm_per_prompt)
-        turns = [self._fetched(turn, fence) for turn in turns]
+    def wording_for(self, model: str | None, fields: Mapping[str, str], subject: str) -> Wording:
+        self.check_model(model)
+        return Wording(self.prompter.name, self.names[0], fields, subject)
+
+    @contextmanager
+    def preparing(self, wording: Wording, fence: Fence) -> Iterator[Mapping[str, None]]:
+        """Yield the block's notes. Its work ends soon after the fence is closed, and its errors are the client's."""
+        try:
+            with cancellation.cancelled_by(lambda: fence.is_closed), log.collecting() as notes, reading("The request"):
+                yield notes
+        except TpinferError as error:
+            if errors.is_clients_fault(error):
+                raise wording.error(error) from None
+            raise
+
+    @property
+    def task_defaults(self) -> RequestOptions:
+        """Those of the server's options that `find` and `timeline` have."""
+        names = (*MediaOptions.names(), *TaskAnswerOptions.names())
+        return RequestOptions.pick({name: getattr(self.defaults, name) for name in names if name != "max_tokens"})
+
+    def fetch(self, location: Any, fence: Fence) -> Any:
+        """Every picture and video passes the fence here, and subtitles pass it in `LineReader`."""
+        return fetch_media(location, self.setup.model_options.timeout, fence)
+
+    def open(self, fetched: Any, frame_rate: float | None = None) -> Media:
+        return self.media_lanes.run(lambda: open_media(fetched, frame_rate))
+
+    def lines(self, fence: Fence) -> LineReader:
         lines = replace(self.builder.lines, fence=fence)
-        if not self.setup.model_options.speech_model:
-            lines = replace(lines, transcribe=None)
-        request = self.builder.build(turns, options, self._open, Remarks(passed_over={HINT}), lines)
-        reply = ChatReply(self.names[0], options.n or 1, self._token_bytes, body.include_reasoning is not False)
+        return lines if self.setup.model_options.speech_model else replace(lines, transcribe=None)
+
+    def _response(self, body: ResponsesRequest, fence: Fence) -> Prepared:
+        try:
+            with log.collecting() as notes:
+                chat = validated(ChatCompletionRequest, body.chat_fields())
+            prepared = self.prepare(chat, fence)
+        except ApiError as error:
+            raise in_its_own_terms(error) from None
+        return replace(prepared, reply=ResponsesReply(self.names[0], body, chat), notes=[*notes, *prepared.notes])
+
+    def _chat(self, body: ChatCompletionRequest, options: RequestOptions, fence: Fence) -> tuple[list[Request], Reply]:
+        turns = self._turns(body, options, fence)
+        request = self.builder.build(turns, options, self._open, Remarks(passed_over={HINT}), self.lines(fence))
+        shows_reasoning = body.include_reasoning is not False
+        reply = ChatReply(self.names[0], options.n or 1, self._token_bytes, shows_reasoning, bool(body.return_result))
         return [self._with_room(request, body)], reply
 
     def _completion(self, body: CompletionRequest, options: RequestOptions) -> tuple[list[Request], Reply]:
@@ -124,16 +180,16 @@ class Preparer:
         scores_prompts = options.prompt_logprobs is not None
         return requests, TextReply(self.names[0], options.n or 1, self._token_bytes, echoes, scores_prompts)
 
-    def _fetched(self, turn: Turn, fence: Fence) -> Turn:
-        """Every picture and video passes the fence here, and subtitles pass it in `LineReader`."""
+    def _turns(self, body: ChatCompletionRequest, options: RequestOptions, fence: Fence) -> list[Turn]:
+        def fetched(part: Any) -> Any:
+            return replace(part, location=self.fetch(part.location, fence)) if isinstance(part, MediaPart) else part
 
-        def fetched(part: MediaPart) -> MediaPart:
-            return replace(part, location=fetch_media(part.location, self.setup.model_options.timeout, fence))
-
-        return replace(turn, parts=tuple(fetched(part) if isinstance(part, MediaPart) else part for part in turn.parts))
+        turns = parse_messages(body.conversation(), options)
+        check_media(self.prompter, media_parts(turns), self.setup.options.limit_mm_per_prompt)
+        return [replace(turn, parts=tuple(map(fetched, turn.parts))) for turn in turns]
 
     def _open(self, part: MediaPart) -> Media:
-        return self.media_lanes.run(lambda: open_media(part.location, part.options.sample_fps))
+        return self.open(part.location, part.options.sample_fps)
 
     def _with_room(self, request: Request, body: Body, options: RequestOptions | None = None) -> Request:
         """With no limit from anyone, an answer may fill the context. A client's own limit is refused and not cut."""
@@ -180,33 +236,3 @@ def _logprobs_per_step(request: Request) -> int:
 
 def _last_part(path: re.Match[str]) -> str:
     return f".../{path[0].rstrip('/').rpartition('/')[2]}"
-
-
-def _parse(shape: type[Body], content: bytearray) -> Body:
-    marks = sum(map(content.count, b",[{"))
-    if marks > limits.JSON_MARKS:
-        raise ApiError(413, f"The body has {marks:,} commas and brackets, and the limit is {limits.JSON_MARKS:,}.")
-    try:
-        value = from_json(content.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False)
-    except ValueError as error:
-        if "recursion" not in str(error):
-            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    else:
-        if not _is_nested_deeper(value, limits.JSON_DEPTH):
-            return _validated(shape, value)
-    raise ApiError(400, f"The body is nested more than {limits.JSON_DEPTH} deep.")
-
-
-def _validated(shape: type[Body], value: Any) -> Body:
-    try:
-        return shape.model_validate(value)
-    except ValidationError as error:
-        raise errors.from_validation(error) from None
-
-
-def _is_nested_deeper(value: Any, depth: int) -> bool:
-    level = [value]
-    for _ in range(depth):
-        holders = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        level = [item for holder in holders for item in holder]
-    return any(isinstance(item, dict | list) for item in level)

@@ -1,24 +1,31 @@
 """What all requests share: the way to the engine and back, and the limits on how much is let in at once."""
 
 import asyncio
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 from tpinfer.engine.client import Client
 from tpinfer.engine.outputs.step_output import StepOutput
 from tpinfer.engine.request import Request
 from tpinfer.engine.scheduling.sequence import RequestId
 from tpinfer.log import MIB
+from tpinfer.media.fence import Fence
 from tpinfer.options import ServerOptions
 from tpinfer.protocol.errors import ApiError
 from tpinfer.server import limits
 from tpinfer.server.metrics import Metrics
 from tpinfer.server.preparing import Preparer
+from tpinfer.server.uploads import Uploads
+
+T = TypeVar("T")
+EXPIRY_SECONDS = 60
 
 
 @dataclass
@@ -52,12 +59,24 @@ class Service:
         #: Outputs that the engine's threads have left for the event loop.
         self.arrived: deque[tuple[Mailbox, StepOutput]] = deque()
         self.is_wakeup_due = False
+        self.uploads = Uploads(options)
+        self.task_places = threading.Semaphore(limits.TASKS_AT_ONCE)
         self.num_open = 0
         self.num_body_bytes = 0
         self.is_draining = False
         #: Set when open requests can wait no longer. They then get `last_error`.
         self.has_ended = asyncio.Event()
         self.last_error = ApiError(503, "The server is shutting down.")
+
+    def on_worker(self, job: Callable[[], T]) -> "asyncio.Future[T]":
+        return self.loop.run_in_executor(self.workers, job)
+
+    def new_fence(self) -> Fence:
+        return Fence(self.options.allowed_local_media_path, self.options.allowed_media_domains, self.uploads.source)
+
+    def drop_expired_uploads(self) -> None:
+        self.uploads.drop_expired()
+        self.loop.call_later(EXPIRY_SECONDS, self.drop_expired_uploads)
 
     def trouble(self) -> str | None:
         """Why the server is not healthy."""
@@ -105,7 +124,7 @@ class Service:
 
     def check_body_size(self, size: int) -> None:
         if size > self.options.max_body_mib * MIB:
-            remedy = "Send large media by URL, or start the server with a larger --max-body-mib."
+            remedy = "Upload large media to /v1/files, or start the server with a larger --max-body-mib."
             raise ApiError(413, f"The body is larger than the limit of {self.options.max_body_mib:,} MiB. {remedy}")
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""The pictures and videos in folders, or that match globs."""
+"""The pictures, documents and videos in folders, or that match globs."""
 
 import glob
 import mimetypes
@@ -20,7 +20,11 @@ def is_media(name: str) -> bool | None:
     kind = mimetypes.guess_type(f"./{name}")[0]
     if name.lower().endswith(DATA):
         return False
-    return None if kind is None or name.lower().endswith(DOUBTFUL) else kind.startswith(("image", "video"))
+    return (
+        None
+        if kind is None or name.lower().endswith(DOUBTFUL)
+        else kind.startswith(("image", "video", "application/pdf"))
+    )
 
 
 def find(inputs: Sequence[str]) -> tuple[Path, list[str]]:

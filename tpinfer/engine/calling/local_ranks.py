@@ -28,8 +28,8 @@ from tpinfer.engine.request import Request
 from tpinfer.engine.running.runner import Runner
 from tpinfer.engine.setup import set_up
 from tpinfer.errors import reading
-from tpinfer.families.messages import parse_with_media
 from tpinfer.families.visuals import Library
+from tpinfer.messages import parse_with_media
 from tpinfer.options import CallOptions
 from tpinfer.planner.prompting import Remarks
 from tpinfer.recording.asking import Studio, Task

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from tpinfer.engine.client import Client
+from tpinfer.engine.inputs.builder import RequestBuilder
 from tpinfer.engine.outputs.step_output import StepOutput
 from tpinfer.engine.request import Request
 from tpinfer.errors import reading
-from tpinfer.families.messages import MediaPart, Turn
+from tpinfer.families.lines import LineReader
+from tpinfer.messages import MediaPart, Turn
 from tpinfer.options import PartOptions, RequestOptions
 from tpinfer.planner.job import context_limit
 from tpinfer.planner.prompting import HINT, Remarks
@@ -24,13 +26,23 @@ USED_BY_TASK: dict[str, Any] = dict.fromkeys(
 class TaskRun:
     """Rank 0's side of a task."""
 
-    def __init__(self, client: Client, start: Callable[[Studio], Task[Any]], options: RequestOptions) -> None:
+    def __init__(
+        self,
+        client: Client,
+        start: Callable[[Studio], Task[Any]],
+        options: RequestOptions,
+        builder: RequestBuilder | None = None,
+        lines: LineReader | None = None,
+        resumes: bool = True,
+    ) -> None:
+        """A server has a `builder` and `lines` that keep to its limits, and leaves nothing on disk to resume from."""
         self.client = client
-        setup = client.setup
+        self.builder = builder or client.builder
+        setup = self.builder.setup
         files = setup.blueprint.files
-        self.journal = Journal((files.identity(), files.adapter_identity(), setup.model_options, options))
+        self.journal = Journal((files.identity(), files.adapter_identity(), setup.model_options, options), resumes)
         context, _ = context_limit(setup.family, setup.options)
-        studio = Studio(setup.family.prompter, options, client.builder.lines, context, self.journal.add_video)
+        studio = Studio(setup.family.prompter, options, lines or self.builder.lines, context, self.journal.add_video)
         self.task = start(studio)
         self.options = replace(options, **USED_BY_TASK)
         self.remarks = Remarks(one_of_many=True, passed_over={HINT})
@@ -60,7 +72,7 @@ class TaskRun:
         options = self._options_for(question)
         video = [MediaPart(question.frames, PartOptions.pick(vars(options)), "video")] if question.frames else []
         turns = [Turn("user", (*video, question.text), {})]
-        return self.client.builder.build(turns, options, lambda part: part.location, self.remarks)
+        return self.builder.build(turns, options, lambda part: part.location, self.remarks)
 
     def take(self, output: StepOutput) -> None:
         assert self.replies is not None
@@ -72,7 +84,7 @@ class TaskRun:
     def _options_for(self, question: Question) -> RequestOptions:
         """Thousands of questions would take too long if the model reasoned about each, unless the user asks."""
         options = self.options
-        if options.thinking_budget is None and self.client.builder.prompter.think_ids:
+        if options.thinking_budget is None and self.builder.prompter.think_ids:
             options = replace(options, thinking_budget=0)
         if question.max_tokens is None:
             return replace(options, choice=("yes", "no"))

@@ -17,9 +17,9 @@ from tpinfer.errors import ContextTooLong
 from tpinfer.families.choices import ROOT, Choices
 from tpinfer.families.compose import refuse_long_text
 from tpinfer.families.lines import LineReader
-from tpinfer.families.messages import Turn
 from tpinfer.families.prompt import Prompt
 from tpinfer.families.visuals import Opener, describe
+from tpinfer.messages import Turn
 from tpinfer.model.coupling import internals
 from tpinfer.options import RequestOptions, Sampling, flag
 from tpinfer.planner.advice import require_fit
@@ -61,9 +61,15 @@ class RequestBuilder:
         lines: LineReader | None = None,
     ) -> Request:
         """Build a conversation's request. A batch's requests share their `remarks`, so that no line is repeated."""
-        visuals = describe(self.prompter, turns, opener, self.setup.options.limit_mm_per_prompt, lines or self.lines)
-        case = with_conversation(self.setup.empty_case(options), turns, visuals)
-        return self._request(case, remarks or Remarks())
+        return self._request(self.case_of(turns, options, opener, lines), remarks or Remarks())
+
+    def case_of(
+        self, turns: Sequence[Turn], options: RequestOptions, opener: Opener, lines: LineReader | None = None
+    ) -> Case:
+        """Return the conversation with its prompt, which has not been judged to fit."""
+        limits = self.setup.options.limit_mm_per_prompt
+        turns, visuals = describe(self.prompter, turns, opener, limits, lines or self.lines)
+        return with_conversation(self.setup.empty_case(options), turns, visuals)
 
     def build_raw(self, content: str | Sequence[int], options: RequestOptions) -> Request:
         """Build a request from text or token ids, with no chat template."""
@@ -74,8 +80,7 @@ class RequestBuilder:
     ) -> list[Request]:
         """Build a request for each answer, which reads the conversation and then scores the answer's tokens."""
         options = replace(options, max_tokens=1, prompt_logprobs=0)
-        visuals = describe(self.prompter, turns, opener, self.setup.options.limit_mm_per_prompt, self.lines)
-        case = with_conversation(self.setup.empty_case(options), turns, visuals)
+        case = self.case_of(turns, options, opener)
         prompt = case.prompt
         assert isinstance(prompt, Prompt)
         if prompt.thinking:

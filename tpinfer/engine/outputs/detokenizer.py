@@ -9,6 +9,7 @@ from tpinfer.engine.outputs.results import Answer, Delta, Result, Score, TopLogp
 from tpinfer.engine.outputs.step_output import Completion, SampledToken, StepOutput, Summary
 from tpinfer.engine.outputs.transcript import Transcript
 from tpinfer.engine.request import Request
+from tpinfer.families.boxes import find_boxes
 from tpinfer.families.prompt import Visual
 from tpinfer.families.prompter import Prompter
 
@@ -107,7 +108,14 @@ class Detokenizer:
             top_logprobs=None if request.sampling.top_logprobs is None else list(map(self._top, completion.tokens)),
             tool_calls=transcript.tool_calls or None,
             choice_probabilities=choice.shares if choice else None,
+            boxes=find_boxes(text, self.prompter.config.model_type, request.prompt.visuals),
+            reasoning_tokens=self._count_reasoning(completion) if transcript.reasoning.text else 0,
         )
+
+    def _count_reasoning(self, completion: Completion) -> int:
+        token_ids = [token.token_id for token in completion.tokens]
+        closing = self.prompter.think_ids[1] if self.prompter.think_ids else None
+        return token_ids.index(closing) + 1 if closing in token_ids else len(token_ids)
 
     def _top(self, token: SampledToken) -> TopLogprobs:
         return [

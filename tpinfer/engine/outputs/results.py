@@ -19,6 +19,8 @@ class Answer:
     top_logprobs: list[TopLogprobs] | None
     tool_calls: list[dict[str, Any]] | None
     choice_probabilities: dict[str, float] | None = None
+    boxes: list[dict[str, Any]] | None = None
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Result:
     choice_probabilities: dict[str, float] | None = None
     #: If asked for, each prompt token's `token_id`, `token`, `logprob`, `rank` and `top_logprobs`. The first has None.
     prompt_logprobs: list[dict[str, Any] | None] | None = None
+    #: The boxes and points in the text, in the pixels of their `media`. None if the model's way of writing is unknown.
+    boxes: list[dict[str, Any]] | None = None
+    #: Of the answer's tokens, those up to the end of its reasoning.
+    reasoning_tokens: int = 0
 
     @property
     def answers(self) -> list[Answer]:

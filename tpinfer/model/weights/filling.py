@@ -107,7 +107,7 @@ def _copy_packed(
     blocks = torch.arange(stored_rows.start, stored_rows.stop, row_block) // (scheme.block_rows or fragment.shape[-2])
     place = (*lead, _divided(rows, row_block))
     scales = quantised.read_scales(fragment, reader)[..., groups].index_select(-2, blocks)
-    companions["scales"][place] = quantised.scales_as_floats(scales).to(holding.packing.scale_dtype)
+    companions["scales"][place] = quantised.scales_as_floats(scales, fragment.scales).to(holding.packing.scale_dtype)
     if "row_scales" in companions:
         companions["row_scales"][(*lead, rows)] = quantised.read_whole_scale(fragment, reader)
     if scheme.has_zeros:

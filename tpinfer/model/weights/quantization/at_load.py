@@ -16,7 +16,7 @@ FP8 = Scheme("fp8", "bytes", block_rows=1, group=128)
 INT4 = Scheme("int4", "words", block_rows=1, group=64, has_zeros=True)
 METHODS = ("fp8", "int4")
 #: Shares of a group's range that are tried. Clipping its outliers often rounds the rest more closely.
-RANGE_SHARES = (1.0, 0.95, 0.9, 0.85, 0.8)
+RANGE_SHARES = (1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85)
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
@@ -59,12 +59,16 @@ def _to_four_bits(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     steps = groups / whole_step
     shares = torch.tensor(RANGE_SHARES, device=groups.device)
 
-    def levels_at(share: Tensor) -> Tensor:
-        return (steps / share).round_().add_(zeros).clamp_(-8, 7)
+    whole_steps = steps.mul(256).round_()  # sums of whole numbers are the same in any order, and so on any rank
 
-    def error_at(share: Tensor) -> Tensor:
-        squares = levels_at(share).sub_(zeros).mul_(share).sub_(steps).square_()
-        return squares.mul_(4096).round_().sum(-1)  # of whole numbers, so that the order of the sum changes nothing
+    def fit(share: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the levels for that share, the scale that then suits them best, and how much of the group is kept."""
+        levels = (steps / share).round_().add_(zeros).clamp_(-8, 7)
+        values = levels - zeros
+        overlap = (values * whole_steps).sum(-1, keepdim=True)
+        scale = overlap / values.square_().sum(-1, keepdim=True).clamp_(min=1)
+        return levels, scale / 256, scale * overlap
 
-    best = shares[torch.stack([error_at(share) for share in shares], dim=-1).argmin(-1, keepdim=True)]
-    return levels_at(best), (whole_step * best)[..., 0], zeros[..., 0]
+    best = torch.cat([fit(share)[2] for share in shares], dim=-1).argmax(-1, keepdim=True)
+    levels, scale, _ = fit(shares[best])
+    return levels, (whole_step * scale)[..., 0], zeros[..., 0]

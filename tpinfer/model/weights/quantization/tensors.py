@@ -133,9 +133,12 @@ def read_scales(fragment: Fragment, reader: SliceReader) -> Tensor:
     return reader.view(fragment.scales).reshape(fragment.scales.shape)
 
 
-def scales_as_floats(scales: Tensor) -> Tensor:
-    """MXFP4 stores only each scale's exponent."""
-    return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+def scales_as_floats(scales: Tensor, stored: StoredTensor | None) -> Tensor:
+    """NVFP4's scales are in FP8, which is read as bytes. MXFP4 stores only each scale's exponent."""
+    assert stored
+    if stored.dtype == "F8_E4M3":
+        return scales.view(torch.float8_e4m3fn).float()
+    return torch.exp2(scales.float() - 127) if stored.dtype == "U8" else scales.float()
 
 
 def read_whole_scale(fragment: Fragment, reader: SliceReader) -> Tensor:

@@ -8,13 +8,15 @@ from typing import Any
 
 from tpinfer import cancellation, log
 from tpinfer.errors import InputError
-from tpinfer.locations import local_path, located
+from tpinfer.locations import is_upload_id, local_path, located
 from tpinfer.options import MediaOptions, PartOptions, suggestion
 
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 LOCATION_KEYS = ("image", "video", "image_url", "video_url", "url", "path")
 MEDIA_TYPES = ("image", "video", "image_url", "video_url", "input_image")
 TEXT_TYPES = ("text", "input_text", "output_text")
+#: The type of a part that stands for the model's usual request for a description.
+DESCRIBE = "describe"
 #: Keys with which a message can list its media beside its content, and what they hold.
 MESSAGE_MEDIA_KEYS = {"image": "image", "images": "image", "video": "video", "videos": "video"}
 
@@ -93,7 +95,7 @@ def to_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
 
     def as_part(part: str | MediaPart | None) -> dict[str, Any]:
         if not isinstance(part, MediaPart):
-            return {"type": "text", "text": part}
+            return {"type": "text", "text": part} if part is not None else {"type": DESCRIBE}
         options = {key: value for key, value in vars(part.options).items() if value is not None and value is not False}
         if part.subtitle_file:
             options["subtitles"] = _absolute(part.subtitle_file)
@@ -109,7 +111,7 @@ def to_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
 def _absolute(location: Any) -> Any:
     if isinstance(location, list | tuple):
         return list(map(_absolute, location))
-    path = local_path(location)
+    path = None if is_upload_id(location) and not os.path.exists(location) else local_path(location)
     return os.path.abspath(path) if path else location
 
 
@@ -155,7 +157,7 @@ def _check_tool_calls(calls: Any) -> None:
             raise InputError('its tool_calls must be a list, and each needs a "name" and "arguments".')
 
 
-def _parts(part: Any, defaults: PartOptions) -> list[str | MediaPart]:
+def _parts(part: Any, defaults: PartOptions) -> list[str | MediaPart | None]:
     """One, unless it holds both media and text."""
     if isinstance(part, str):
         return [_text(part)]
@@ -164,6 +166,10 @@ def _parts(part: Any, defaults: PartOptions) -> list[str | MediaPart]:
     part = {key: value for key, value in part.items() if value is not None}
     if part.get("type") == "refusal" and isinstance(part.get("refusal"), str):
         return [_text(part["refusal"])]
+    if part.get("type") == DESCRIBE:
+        return [None]
+    if part.get("type") == "file":
+        part = _from_file_part(part)
     is_media = part.get("type") in MEDIA_TYPES or any(key in part for key in MEDIA_TYPES[:4])
     is_text = isinstance(part.get("text"), str) and (is_media or part.get("type", "text") in TEXT_TYPES)
     if not is_text and (not is_media or "text" in part):
@@ -172,6 +178,15 @@ def _parts(part: Any, defaults: PartOptions) -> list[str | MediaPart]:
         name_unused(part, ("type", "text"), "a text part")
         return [_text(part["text"])]
     return [_media_part(part, defaults), *([_text(part["text"])] if is_text else [])]
+
+
+def _from_file_part(part: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's part for a document or an upload. As ever, the content decides how it is read."""
+    file = part.get("file")
+    location = (file.get("file_id") or file.get("file_data")) if isinstance(file, Mapping) else file
+    if not location:
+        raise InputError("a part of type file needs a file_id or file_data.")
+    return {key: value for key, value in part.items() if key != "file"} | {"type": "image", "url": location}
 
 
 def _media_part(part: Mapping[str, Any], defaults: PartOptions) -> MediaPart:

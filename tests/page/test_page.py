@@ -1,0 +1,159 @@
+"""The server's page, in headless Chromium. The model has random weights, so a pattern dictates what it says."""
+
+import base64
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.server.test_api import TEMPLATE
+from tests.support import clips
+from tests.support.api import server
+from tests.support.documents import write_pages
+
+KEY = "sk-page"
+DROP = """([name, content, kind]) => {
+    const files = new DataTransfer();
+    files.items.add(new File([Uint8Array.from(atob(content), (letter) => letter.charCodeAt(0))], name));
+    const event = kind === "drop" ? new DragEvent(kind, {dataTransfer: files}) : new ClipboardEvent(kind, {clipboardData: files});
+    document.dispatchEvent(event);
+}"""
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def api(standin):
+    with server(1, standin("qwen3_vl"), "--chat-template", TEMPLATE, "--api-key", KEY, key=KEY) as api:
+        yield api
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("no chromium")
+    with sync_playwright() as playwright:
+        # No name resolves, so that the browser can reach nothing but the server.
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+
+
+@pytest.fixture
+def page(browser, api):
+    """With the key typed in. Any error in its scripts, and any request to another place, fails the test."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", faults.append)
+    page.on("request", lambda request: request.url.removeprefix("blob:").startswith(api.url) or faults.append(request))
+    page.goto(api.url)
+    for key in ("wrong", KEY):
+        expect(page.locator("#wrong-key")).to_be_visible(visible=key == KEY)
+        page.get_by_label("API key", exact=True).fill(key)
+        page.keyboard.press("Enter")
+    expect(page.locator("#model")).to_have_text(api.model)
+    yield page
+    page.close()
+    assert not faults
+
+
+def give(page, path, kind="drop", name=None):
+    page.evaluate(DROP, [name or path.name, base64.b64encode(path.read_bytes()).decode(), kind])
+
+
+def ask(page, question, answer=None, **fields):
+    """Returns the answer's element, and a list that gets the request."""
+    sent = []
+    fields |= {"guided_regex": re.sub(r"[\\.*+?()\[\]{}|^$]", r"\\\g<0>", answer)} if answer else {}
+
+    def dictate(route):
+        sent.append(route.request.post_data_json)
+        route.continue_(post_data=sent[0] | fields)
+
+    count = page.locator(".assistant").count()
+    page.route("**/chat/completions", dictate, times=1)
+    page.get_by_label("Your question").fill(question)
+    page.keyboard.press("Enter")
+    turn = page.locator(".assistant").nth(count)
+    if answer:
+        expect(turn).to_contain_text("and wrote")
+    return turn, sent
+
+
+def test_a_video_is_dropped_asked_about_and_checked(page, clip, tmp_path):
+    (tmp_path / "clip.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\nThe kettle boils\n")
+    give(page, clip), give(page, tmp_path / "clip.srt", "paste")
+    turn, _ = ask(
+        page, "When?", "# Seen\n- **First** at 0:03\n- then `1:00` and 59:00\n\n| a | b |\n|---|---|\n| 1 | 2.5 s |"
+    )
+    expect(turn.locator("h3, li strong, li code, td")).to_have_text(["Seen", "First", "1:00", "1", "2.5 s"])
+    expect(turn.locator(".time")).to_have_text(["0:03", "2.5 s"])
+    turn.get_by_text("0:03").click()
+    assert page.locator("#player").evaluate("player => player.currentTime") == 3
+    expect(page.locator("#shown-facts")).to_contain_text(re.compile(r"10 frames at \d+×\d+.*1 line of speech"))
+    expect(page.locator("#strip img").first).to_have_attribute("src", re.compile("blob:"))
+    turn, _ = ask(page, "Where?", '{"time": 1, "bbox_2d": [250, 500, 750, 1000], "label": "<b>cup"}')
+    expect(turn).to_contain_text("reused")
+    expect(page.locator("#overlay text")).to_have_text("<b>cup")
+    assert [page.locator("#overlay rect").get_attribute(name) for name in ("x", "y", "width")] == ["40", "48", "80"]
+    page.get_by_label("Find a moment").fill("kettle")
+    page.keyboard.press("Enter")
+    expect(page.locator("#findings li").first).to_have_text("0:00:01 – 0:00:02100% sure")
+    page.route("**/timeline", lambda route: route.continue_(post_data=route.request.post_data_json | {"max_tokens": 3}))
+    page.get_by_role("button", name="Chapters").click()
+    expect(page.locator("#marks .chapter").first).to_be_visible()
+
+
+def test_what_a_model_or_a_file_name_says_stays_text(page, pictures):
+    markup = '<img src="http://127.0.0.1:9/a" onerror="throw 1">'
+    give(page, pictures[0], name=f"{markup}.png")
+    turn, _ = ask(
+        page, markup, f"{markup} ![b](http://127.0.0.1:9/b) [c](javascript:alert(1)) <script>throw 1</script>"
+    )
+    expect(page.locator(".user")).to_have_text(f"{markup}.png{markup}")
+    expect(turn).to_contain_text(markup)
+    assert not page.locator("#turns img, #turns script").count() and turn.locator("a").all_inner_texts() == ["b"]
+
+
+def test_a_video_that_the_browser_cannot_play_and_a_document_are_shown_by_the_server(page, tmp_path):
+    give(page, clips.write_video(tmp_path / "old.avi", map(clips.numbered, range(20)), codec="mpeg4"))
+    expect(page.locator("#unplayable")).to_be_visible()
+    expect(page.locator("#still")).to_have_js_property("naturalWidth", 96)
+    give(page, write_pages(tmp_path / "a.pdf", 4))
+    page.get_by_label("Pages").fill("2,4")
+    ask(page, "Read it.", "Done.")
+    expect(page.locator("#strip button")).to_have_text(["Page 2", "Page 4"])
+
+
+def test_errors_lose_no_text_and_an_answer_can_be_stopped(page, api, pictures, tmp_path):
+    (tmp_path / "bad.mp4").write_text("not a video")
+    give(page, tmp_path / "bad.mp4")
+    expect(page.get_by_role("alert")).to_contain_text("bad.mp4")
+    give(page, pictures[0])
+    ask(page, "My long question", max_tokens=10**9)
+    expect(page.get_by_role("alert")).to_contain_text("maximum context length")
+    expect(page.get_by_label("Your question")).to_have_value("My long question")
+    expect(page.locator("#attachments li")).to_have_count(1)
+    for file in api.client.files.list():  # as a restart would
+        api.client.files.delete(file.id)
+    turn, _ = ask(page, "Go on", guided_regex="(a )*", min_tokens=20_000)
+    expect(turn.locator(".answer")).to_contain_text("a a")
+    page.keyboard.press("Escape")
+    expect(turn).to_contain_text("Stopped")
+
+
+def test_settings_reach_the_request_by_keyboard_at_a_phones_width(page, clip):
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.emulate_media(color_scheme="dark")
+    page.get_by_role("button", name="Settings").press("Enter")
+    for keys in ("Coarser", "Where", "", "On", "Be brief."):
+        page.keyboard.type(keys)
+        page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    give(page, clip)
+    turn, sent = ask(page, "Well?", "Fine.", thinking_token_budget=8, seed=1)
+    [system, question] = sent[0]["messages"]
+    assert system["content"] == "Be brief." and sent[0]["chat_template_kwargs"] == {"enable_thinking": True}
+    assert question["content"][0].items() >= {"video_tokens": 2048, "frame_selection": "changes"}.items()
+    expect(turn.get_by_text("Reasoning")).to_be_visible()
+    expect(turn.locator("details > div").first).to_be_hidden()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 22, 26)"

@@ -1,0 +1,1 @@
+"""A client of `tpinfer serve`, for `--server`. It imports no torch."""
