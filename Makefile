@@ -6,12 +6,17 @@ BIN := $(VENV)/bin
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+# The product alone, and then with the tools for working on it.
+$(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.product
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: install
+demo: $(VENV)/.product
 	$(BIN)/python examples/draw_clip.py build/demo.mp4
 	$(BIN)/tpinfer build/demo.mp4 --prompt 'What is in this video?'
 

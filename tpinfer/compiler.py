@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -37,6 +38,8 @@ SIGNATURES = {
 }
 
 _compiling = threading.Lock()
+# A copy of this process has no thread to finish the work, so forking waits for it.
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
 class Unavailable(TpinferError):
@@ -49,9 +52,17 @@ def compiled_kernels(target: tuple[str, ...] = THIS_MACHINE) -> Path:
         return _compiled(target)
 
 
+def has_compiler() -> bool:
+    return shutil.which(_compiler()[0]) is not None
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
 @functools.cache
 def _compiled(target: tuple[str, ...]) -> Path:
-    command = [*shlex.split(os.environ.get("CC", "cc")), *FLAGS, *target]
+    command = [*_compiler(), *FLAGS, *target]
     try:
         # The compiler's own macros name its version and every instruction set in use. Keyed by them, one cache
         # can serve the unlike nodes of a cluster.

@@ -9,6 +9,8 @@ from tpinfer.errors import InputError
 
 #: Names a listening socket that rank 0 has inherited, at which the ranks are to meet.
 LISTENER_VARIABLE = "TPINFER_LISTENER_FD"
+#: Names the process of the `tpinfer` script, in the ranks that it has started.
+LAUNCHER_PID = "TPINFER_LAUNCHER_PID"
 
 
 @dataclass(frozen=True)

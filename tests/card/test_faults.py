@@ -195,7 +195,8 @@ def fault_at_the_first_decode():
 
 
 def test_a_server_exits_when_its_card_has_failed(standin):
-    job = start(1, "serve", standin("llama"), "--port", 0, before=fault_at_the_first_decode, env=environment("3090", 1))
+    flags = ("--port", 0, "--gpu-memory", 1.5, "--max-num-batched-tokens", 64)
+    job = start(1, "serve", standin("llama"), *flags, before=fault_at_the_first_decode, env=environment("3090", 1))
     until(lambda: "Serving" in job.read("err"), 120)
     assert Api(job.read("err")).chat("Hi", **GREEDY)["status"] >= 500
     outcome = job.wait(60)

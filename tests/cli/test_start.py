@@ -6,10 +6,10 @@ import threading
 
 from tests.support import oracle
 from tests.support.ranks import run, until
-from tpinfer.cli import head_start
 from tpinfer.engine.running import starting
 from tpinfer.families.qwen import QwenEncoder
 from tpinfer.options import ModelOptions
+from tpinfer.startup import head_start
 
 
 def load_only_once_frames_are_decoded():

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.test_api import TEMPLATE
+from tests.server.test_api import TEMPLATE, UNTHINKING
 from tests.support import clips
 from tests.support.api import server
 from tests.support.documents import write_pages
@@ -16,8 +16,8 @@ KEY = "sk-page"
 DROP = """([name, content, kind]) => {
     const files = new DataTransfer();
     files.items.add(new File([Uint8Array.from(atob(content), (letter) => letter.charCodeAt(0))], name));
-    const event = kind === "drop" ? new DragEvent(kind, {dataTransfer: files}) : new ClipboardEvent(kind, {clipboardData: files});
-    document.dispatchEvent(event);
+    const Kind = kind === "drop" ? DragEvent : ClipboardEvent;
+    document.dispatchEvent(new Kind(kind, {dataTransfer: files, clipboardData: files}));
 }"""
 expect.set_options(timeout=30_000)
 
@@ -34,7 +34,7 @@ def browser():
         pytest.skip("no chromium")
     with sync_playwright() as playwright:
         # No name resolves, so that the browser can reach nothing but the server.
-        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic"]
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 
@@ -62,6 +62,7 @@ def give(page, path, kind="drop", name=None):
 def ask(page, question, answer=None, **fields):
     """Returns the answer's element, and a list that gets the request."""
     sent = []
+    fields |= {"logit_bias": UNTHINKING["logit_bias"], "seed": 1}
     fields |= {"guided_regex": re.sub(r"[\\.*+?()\[\]{}|^$]", r"\\\g<0>", answer)} if answer else {}
 
     def dictate(route):
@@ -149,7 +150,7 @@ def test_settings_reach_the_request_by_keyboard_at_a_phones_width(page, clip):
         page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     give(page, clip)
-    turn, sent = ask(page, "Well?", "Fine.", thinking_token_budget=8, seed=1)
+    turn, sent = ask(page, "Well?", "Fine.", thinking_token_budget=8)
     [system, question] = sent[0]["messages"]
     assert system["content"] == "Be brief." and sent[0]["chat_template_kwargs"] == {"enable_thinking": True}
     assert question["content"][0].items() >= {"video_tokens": 2048, "frame_selection": "changes"}.items()

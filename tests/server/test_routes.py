@@ -80,7 +80,7 @@ def test_frames_and_pages_come_as_pictures(api, tmp_path):
 def test_uploads_have_a_quota_and_a_lifetime_and_need_a_form(api, tmp_path):
     (tmp_path / "large").write_bytes(bytes(12 * 2**20))
     large = upload(api, tmp_path / "large", expires_after={"anchor": "created_at", "seconds": 2})
-    with pytest.raises(openai.APIStatusError, match="413.*--max-upload-gib"):
+    with pytest.raises(openai.APIStatusError, match=r"413.*--max-upload-gib"):
         upload(api, tmp_path / "large")
     time.sleep(2)
     assert large.id not in [file.id for file in api.client.files.list()]

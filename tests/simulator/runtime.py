@@ -64,6 +64,9 @@ def _link_status(first, second, kind):
 
 
 class _Driver:
+    def cuDeviceGetCount(self, count):
+        return 0 if contexts else 3  # not initialised
+
     def cuDriverGetVersion(self, version):
         version._obj.value = card().driver
         return 0

@@ -50,6 +50,11 @@ class Job:
             rows=len(self.rows), answered=0, failed=0, skipped=0, cut_off=0, cut_off_thinking=0, tokens=0
         )
 
+    def earlier_settings(self) -> Mapping[str, Any]:
+        """Return those of the first result of any shard, if there is one."""
+        with closing(shards.read_ledger(self.output, self.path)) as ledger:
+            return ledger.record(0)["made_from"]["settings"] if len(ledger.entries) else {}
+
     def resume(self, model: Mapping[str, Any], redo: Collection[str]) -> int:
         """The number of rows that are due. Their old errors and a torn last line go, once everything has passed."""
         self.model = model

@@ -1,11 +1,13 @@
 """A table or a folder of questions, answered into a file that can be resumed."""
 
 import json
+import os
 import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TextIO
 
@@ -24,6 +26,7 @@ from tpinfer.engine.setup import Setup
 from tpinfer.errors import EXIT_ROWS_FAILED, InputError, Stopped
 from tpinfer.families.visuals import Library
 from tpinfer.options import ConcurrencyOptions
+from tpinfer.options.engine import CPU_MODEL
 
 #: With a slower disk than this allows for, the engine waits.
 MOST_UNWRITTEN = 64
@@ -38,7 +41,8 @@ def main(arguments: Arguments, out: TextIO) -> int:
         if job:
             stack.callback(job.results.close)
         max_num_seqs = ConcurrencyOptions.pick(values).max_num_seqs
-        setup = set_up_job(arguments, max_num_seqs)
+        earlier = world.on_first(lambda: _with_earlier_dtype(values, job) if job and "all" not in redo else values)
+        setup = set_up_job(replace(arguments, values=earlier), max_num_seqs)
         count = world.on_first(lambda: job.resume(_model_of(setup), redo) if job else 0)
         if count:
             setup.prepare_for_engine()
@@ -78,6 +82,16 @@ def _open_job(arguments: Arguments) -> Job:
             f"{log.plural(job.rows.num_in_all_shards, 'row')}. If each task has an input of its own, give --shard 0/1."
         )
     return job
+
+
+def _with_earlier_dtype(values: dict[str, Any], job: Job) -> dict[str, Any]:
+    """Results of the CPU's default model may be in float32, which was once its default. They go on in that."""
+    is_default = not (values.get("model") or os.environ.get("TPINFER_MODEL")) and values.get("dtype", "auto") == "auto"
+    settings = job.earlier_settings() if is_default else {}
+    if (settings.get("model"), settings.get("dtype")) != (CPU_MODEL, "float32"):
+        return values
+    log.note("The results so far are in float32, so the job goes on in that.")
+    return values | {"dtype": "float32"}
 
 
 def _model_of(setup: Setup) -> dict[str, Any]:

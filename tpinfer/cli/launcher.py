@@ -1,4 +1,4 @@
-"""The `tpinfer` script: starts torchrun over the visible GPUs, and exits with the code of the rank that failed."""
+"""The `tpinfer` script: starts a rank on each visible GPU, and exits with the code of the rank that failed."""
 
 import logging
 import os
@@ -9,10 +9,14 @@ from typing import NoReturn
 from tpinfer import log
 from tpinfer.cli import main as rank_main
 from tpinfer.cli.arguments import Arguments, GeneralOptions, RankOptions, read_command_line
-from tpinfer.cli.signals import LAUNCHER_PID, SIGNALS
+from tpinfer.cli.signals import SIGNALS
 from tpinfer.errors import InputError, TpinferError, first_line
 from tpinfer.options import ModelOptions, ParallelOptions, ServerOptions
-from tpinfer.place import current_place, in_pod, meeting_point, tasks_per_node, under_srun
+from tpinfer.place import LAUNCHER_PID, current_place, in_pod, meeting_point, tasks_per_node, under_srun
+from tpinfer.startup.forking import PASSED_ON, Ending, run_ranks
+
+#: From a signal or a failure until the ranks that are left are killed.
+GRACE_SECONDS = 30
 
 
 def main() -> NoReturn:
@@ -57,63 +61,73 @@ def _nodes() -> tuple[int, int]:
 
 
 def _launch(argv: list[str], arguments: Arguments) -> int:
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asking whether there is a GPU then starts no CUDA
+    rank_main.import_command(arguments)
     from tpinfer.distributed import machine
-    from tpinfer.distributed.nccl import NETWORK_ADVICE
-    from tpinfer.distributed.watchdog import JOIN_SECONDS
 
-    options = ModelOptions.pick(arguments.values)
-    is_server = arguments.command == "serve"
-    gpus = machine.gpu_count(options.device)
+    gpus = machine.gpu_count(ModelOptions.pick(arguments.values).device)
     nodes, node = _nodes()
     parallel = ParallelOptions.pick(arguments.values)
     ranks = RankOptions.pick(arguments.values).gpus or parallel.ranks_on_each_node(nodes, gpus)
     if parallel.given:  # otherwise the nodes may differ in size
         parallel.layout(ranks * nodes)
-    seconds = options.timeout or JOIN_SECONDS
     machine.check_enough_gpus(ranks, gpus)
     for name in ("RANK", "WORLD_SIZE"):  # a pod's, which its ranks must not take for their own
         os.environ.pop(name, None)
     if ranks == nodes == 1:
         return rank_main.main(argv)
-    where = "this machine"
-    flags = ["--standalone", "--local-addr=127.0.0.1"]
-    if nodes > 1:
-        host, port = meeting_point()
-        where = f"{host}:{port}"
-        flags = [f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
-        flags.append(f"--rdzv-conf=timeout={seconds:.0f}")
-    os.environ["PET_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in (*SIGNALS, signal.SIGHUP, signal.SIGQUIT))
+    is_server = arguments.command == "serve"
+    grace_seconds = ServerOptions.pick(arguments.values).shutdown_timeout + 10 if is_server else GRACE_SECONDS
+    if nodes == 1:
+        ending = run_ranks(ranks, argv, lambda: rank_main.finish(rank_main.main(argv)), grace_seconds)
+    else:
+        ending = _run_torchrun(argv, arguments, ranks, (nodes, node), grace_seconds)
+    if ending.stop_signal:
+        return 0 if is_server and ending.stop_signal in SIGNALS else 128 + ending.stop_signal
+    if ending.code < 0:
+        log.say(f"error: Rank {ending.rank} was ended by {signal.Signals(-ending.code).name}.")
+    return ending.code if ending.code >= 0 else 128 - ending.code
+
+
+def _run_torchrun(
+    argv: list[str], arguments: Arguments, ranks: int, place: tuple[int, int], grace_seconds: float
+) -> Ending:
+    """On several nodes, torchrun has them meet and numbers their ranks."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from tpinfer.distributed.nccl import NETWORK_ADVICE
+    from tpinfer.distributed.watchdog import JOIN_SECONDS
+
+    nodes, node = place
+    seconds = ModelOptions.pick(arguments.values).timeout or JOIN_SECONDS
+    host, port = meeting_point()
+    flags = [f"--nnodes={nodes}", f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
+    flags += [f"--rdzv-conf=timeout={seconds:.0f}", f"--nproc-per-node={ranks}"]
+    os.environ["PET_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in PASSED_ON)
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(round(grace_seconds))
     os.environ[LAUNCHER_PID] = str(os.getpid())
-    if is_server:  # torchrun kills its ranks this long after it has passed a signal on
-        draining = ServerOptions.pick(arguments.values).shutdown_timeout
-        os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(round(draining) + 10)
     if not log.verbose:
         logging.disable()
     try:
         # After "--", torchrun does not take one of our words for an abbreviation of its own flags.
         # It also reads each as a template, in which $$ is a dollar sign.
-        words = [word.replace("$", "$$") for word in argv]
-        torchrun.main([*flags, f"--nproc-per-node={ranks}", "-m", "--", "tpinfer", *words])
+        torchrun.main([*flags, "-m", "--", "tpinfer", *(word.replace("$", "$$") for word in argv)])
     except SignalException as stopped:
-        return 0 if is_server and stopped.sigval in SIGNALS else 128 + stopped.sigval
+        return Ending(stopped.sigval, 0, 0)
     except ChildFailedError as failed:
         rank, first = failed.get_first_failure()
-        if first.exitcode < 0:
-            log.say(f"error: Rank {rank} was ended by {signal.Signals(-first.exitcode).name}.")
-        return int(first.exitcode if first.exitcode > 0 else 128 - first.exitcode)
+        return Ending(0, rank, first.exitcode)
     except RuntimeError as error:
         if "EADDRINUSE" in str(error):
             raise InputError(
-                f"The port of {where} is in use, probably by another job. Give each job its own, on all its nodes: "
-                "HOST:PORT for multi_node.sh, or MASTER_PORT."
+                f"The port of {host}:{port} is in use, probably by another job. Give each job its own, on all its "
+                "nodes: HOST:PORT for multi_node.sh, or MASTER_PORT."
             ) from None
         log.say(
-            f"error: The {nodes} nodes did not meet at {where} within {seconds:g} s ({first_line(error)}). "
+            f"error: The {nodes} nodes did not meet at {host}:{port} within {seconds:g} s ({first_line(error)}). "
             f"Check MASTER_ADDR, MASTER_PORT and that every node has started. {NETWORK_ADVICE}"
         )
-        return 1
-    return 0
+        return Ending(0, 0, 1)
+    return Ending(0, 0, 0)

@@ -13,10 +13,12 @@ from typing import NoReturn, TextIO
 from tpinfer import log
 from tpinfer.cli import signals
 from tpinfer.cli.arguments import Arguments, GeneralOptions, read_command_line
-from tpinfer.cli.head_start import head_start
 from tpinfer.errors import Stopped, TpinferError, explained
 from tpinfer.options import ModelOptions, VllmOptions
 from tpinfer.place import current_place
+from tpinfer.startup.head_start import head_start
+from tpinfer.startup.model_index import keep_model_index
+from tpinfer.startup.postponed import postpone_imports
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -61,8 +63,7 @@ def report(error: TpinferError) -> int:
 
 def _dispatch(arguments: Arguments, out: TextIO) -> int:
     try:
-        with head_start(ModelOptions.pick(arguments.values)) if arguments.has_ranks else nullcontext():
-            command = _import("remote" if "server" in arguments.values else arguments.command)
+        command = import_command(arguments)
         log.lap("Imports")
         return int(command.main(arguments, out))
     except BrokenPipeError:
@@ -86,11 +87,13 @@ def _dispatch(arguments: Arguments, out: TextIO) -> int:
         sys.exit(code)
 
 
-def _import(command: str) -> ModuleType:
+def import_command(arguments: Arguments) -> ModuleType:
     """Importing torch and Transformers makes a million lasting objects, which the collector would scan many times."""
+    name = "remote" if "server" in arguments.values else arguments.command
     gc.disable()
     try:
-        return import_module(f"tpinfer.cli.{command}")
+        with head_start(ModelOptions.pick(arguments.values)) if arguments.has_ranks else nullcontext():
+            return import_module(f"tpinfer.cli.{name}")
     finally:
         gc.freeze()
         gc.enable()
@@ -106,6 +109,8 @@ def _take_stdout() -> TextIO:
 def prepare_process(verbose: bool) -> None:
     signals.install()
     log.verbose = verbose
+    postpone_imports()
+    keep_model_index()
     if not verbose:
         warnings.simplefilter("ignore")
         for name, value in {

@@ -38,7 +38,7 @@ from tpinfer.options import (
 from tpinfer.place import current_place
 from tpinfer.planner.advice import advise
 from tpinfer.planner.case import Case
-from tpinfer.planner.choose import choose_model
+from tpinfer.planner.choose import choose_model, with_fastest_dtype
 from tpinfer.planner.concurrency import default_max_num_seqs
 from tpinfer.planner.hardware import assumed_hardware, local_hardware
 from tpinfer.planner.job import context_limit
@@ -117,6 +117,7 @@ def _empty_case(
     options = EngineOptions.pick(values)
     target = _target(values)
     name = choose_model(model_options, target)
+    model_options = with_fastest_dtype(model_options, target)
     files = hub.fetch_settings(name, model_options)
     family = open_family(files, model_options)
     family.check_runnable(options)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from tpinfer import log
 from tpinfer.errors import Stopped
+from tpinfer.place import LAUNCHER_PID
 
 if TYPE_CHECKING:
     from tpinfer.distributed.world import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 PR_SET_PDEATHSIG = 1
-LAUNCHER_PID = "TPINFER_LAUNCHER_PID"
 
 
 def watchdog() -> Any:
@@ -26,8 +26,8 @@ def watchdog() -> Any:
 
 
 def end_with_launcher() -> None:
-    """torchrun's ranks would outlive a SIGKILL to it, and hold their cards."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
+    """Ranks would outlive a SIGKILL to torchrun or to the `tpinfer` script, and hold their cards."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ and LAUNCHER_PID not in os.environ:
         return
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.environ.get(LAUNCHER_PID) not in (None, str(os.getppid())):  # it has gone already
@@ -42,7 +42,7 @@ def install() -> None:
         stopped = Stopped(number)
         dog = watchdog()
         if dog:
-            dog.check_neighbours()  # torchrun sends TERM to the survivors of a crash, and the crash is the news
+            dog.check_neighbours()  # a launcher sends TERM to the survivors of a crash, and the crash is the news
             dog.end_job(str(stopped), stopped.exit_code)
         log.note(str(stopped))
         module = sys.modules.get("tpinfer.distributed.watchdog")

@@ -22,7 +22,7 @@ from tpinfer.options import EngineOptions, ModelOptions, ParallelOptions, Reques
 from tpinfer.planner import placement
 from tpinfer.planner.advice import require_fit
 from tpinfer.planner.case import Case
-from tpinfer.planner.choose import choose_model
+from tpinfer.planner.choose import choose_model, with_fastest_dtype
 from tpinfer.planner.concurrency import default_max_num_seqs
 from tpinfer.planner.hardware import local_hardware
 from tpinfer.planner.job import max_num_batched_tokens
@@ -162,6 +162,9 @@ def set_up(
     has_bfloat16 = all(world.all_gather_object(computes_bfloat16))
     target = _measure_target(world, options, layout)
     name = world.on_first(lambda: choose_model(model_options, target))
+    model_options = replace(
+        model_options, dtype=world.on_first(lambda: with_fastest_dtype(model_options, target).dtype)
+    )
     files = _fetch_settings(world, name, model_options)
     family = world.together(lambda: open_family(files, model_options, has_bfloat16))
     world.together(lambda: placement.require_possible(family.blueprint, layout))

@@ -4,6 +4,7 @@ import math
 import mmap
 import threading
 from collections import defaultdict
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -20,12 +21,14 @@ from tpinfer.model.patching.stage import empty_other_layers
 from tpinfer.model.weights import offloading
 from tpinfer.model.weights.filling import fill
 from tpinfer.model.weights.holding import Holding
+from tpinfer.model.weights.mapped import MappedFiles, page_in
 from tpinfer.model.weights.slices import SliceReader
 
 #: In bytes: of each parameter, as CUDA's own allocator gives, and of its scales and their like.
 ALIGNMENT, COMPANION_ALIGNMENT = 256, 16
 #: Threads that read at once. One alone leaves the disk idle while it copies, and the processor while it waits.
 READERS = 4
+SMALLEST_MAPPED = int(__import__("os").environ.get("MAPMIN", 2**20))
 
 
 def load_shard(blueprint: Blueprint, part: ModelPart, device: torch.device, offload_bytes: int = 0) -> Any:
@@ -39,8 +42,10 @@ def load_shard(blueprint: Blueprint, part: ModelPart, device: torch.device, offl
     if on_host:  # first, since the host may refuse
         host_region, allocated = _allocate(on_host, torch.device("cpu"))
         offloading.lock(host_region, owner=model)
-    allocated |= _allocate({name: holding for name, holding in holdings.items() if name not in on_host}, device)[1]
-    _fill_all(blueprint, holdings, allocated, device)
+    mapped = _mapped(blueprint, holdings) if device.type == "cpu" else {}
+    allocated |= {name: {"data": tensor} for name, tensor in mapped.items()}
+    allocated |= _allocate({name: holding for name, holding in holdings.items() if name not in allocated}, device)[1]
+    _fill_all(blueprint, holdings, allocated, mapped.keys(), device)
     for name, holding in holdings.items():
         for role, tensor in allocated[name].items():
             internals.set_parameter(model, name if role == "data" else f"{name}_{role}", tensor)
@@ -70,8 +75,22 @@ def weight_bytes(model: PreTrainedModel) -> int:
     return sum(parameter.nbytes for parameter in model.parameters() if parameter.device == device)
 
 
+def _mapped(blueprint: Blueprint, holdings: dict[str, Holding]) -> dict[str, Tensor]:
+    """Attention's weights are copied all the same, so that its projections lie together and make one product."""
+    copied = {sharding.parameter for block in blueprint.blocks if block.has_heads for sharding in block.shardings}
+    copied |= set(blueprint.adapter.changed_parameters if blueprint.adapter else ())
+    files = MappedFiles()
+    large = [name for name, holding in holdings.items() if holding.bytes >= SMALLEST_MAPPED and name not in copied]
+    views = {name: files.view(holdings[name], blueprint.fragments[name]) for name in large}
+    return {name: view for name, view in views.items() if view is not None}
+
+
 def _fill_all(
-    blueprint: Blueprint, holdings: dict[str, Holding], allocated: dict[str, dict[str, Tensor]], device: torch.device
+    blueprint: Blueprint,
+    holdings: dict[str, Holding],
+    allocated: dict[str, dict[str, Tensor]],
+    mapped: Container[str],
+    device: torch.device,
 ) -> None:
     fragments = blueprint.fragments
     adapter = blueprint.adapter
@@ -83,6 +102,9 @@ def _fill_all(
             torch.cuda.set_device(device)
 
     def fill_one(name: str) -> int:
+        if name in mapped:
+            page_in(allocated[name]["data"])
+            return holdings[name].bytes
         per_thread.reader = reader = getattr(per_thread, "reader", None) or SliceReader(device)
         fill(
             allocated[name], holdings[name], fragments[name], adapter.change(name, reader) if adapter else None, reader

@@ -13,6 +13,8 @@ from tpinfer.options.parsers import count, fraction, name, one_of, positive, tok
 #: By --speculate: the most drafts for one sequence in one step.
 MOST_DRAFTS = {"off": 0, "ngram": 8, "mtp": 3}
 USUAL_NUM_SEQS = 16
+#: The default model where there is no GPU.
+CPU_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
 @dataclass(frozen=True)

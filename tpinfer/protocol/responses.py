@@ -290,7 +290,7 @@ def _new_id(prefix: str) -> str:
 def _usage(result: Result) -> Json:
     return {
         "input_tokens": result.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": result.cached_tokens},
+        "input_tokens_details": {"cached_tokens": result.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": len(result.token_ids),
         "output_tokens_details": {"reasoning_tokens": result.reasoning_tokens},
         "total_tokens": result.prompt_tokens + len(result.token_ids),

@@ -14,6 +14,8 @@ const [list, question] = ["turns", "question"].map(byId);
 /** Each has a `role` and a `text`, and the user's have `items`. */
 let turns = [];
 let stopper = null;
+/** A follow-up brings the notes on the same files again. */
+const notesSaid = new Set();
 
 export function stop() {
   stopper?.abort();
@@ -22,6 +24,7 @@ export function stop() {
 export function clear() {
   stop();
   turns = [];
+  notesSaid.clear();
   list.replaceChildren();
 }
 
@@ -103,7 +106,7 @@ class AnswerView {
     this.text += delta.content ?? "";
     this.reasoning += delta.reasoning ?? "";
     this.result = event.result ?? this.result;
-    event.notes?.forEach((note) => this.notes.add(note));
+    for (const note of event.notes?.filter((note) => !notesSaid.has(note)) ?? []) this.notes.add(note);
     this.footer.textContent = this.text ? "" : this.reasoning ? "Thinking…" : this.footer.textContent;
     this.frame ??= requestAnimationFrame(() => this.draw());
   }
@@ -135,6 +138,7 @@ class AnswerView {
 
   finish() {
     const more = this.result ? this.showMedia(this.result) : [];
+    this.notes.forEach((note) => notesSaid.add(note));
     if (this.notes.size) {
       const summary = element("summary", {}, plural(this.notes.size, "note"));
       const open = [...this.notes].some((note) => note.startsWith("warning"));

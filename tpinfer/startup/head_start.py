@@ -14,6 +14,7 @@ import psutil
 from tpinfer.compiler import Unavailable, compiled_kernels
 from tpinfer.log import MIB
 from tpinfer.options import ModelOptions
+from tpinfer.options.engine import CPU_MODEL
 from tpinfer.place import current_place
 
 PIECE_BYTES = 64 * MIB
@@ -26,7 +27,8 @@ def head_start(options: ModelOptions) -> Iterator[None]:
     is_for_cpu = options.device == "cpu" or not Path("/dev/nvidiactl").exists()
     if is_for_cpu and options.kernels == "auto" and current_place().local_rank == 0:
         threading.Thread(target=_compile, daemon=True).start()
-    threading.Thread(target=_read_ahead, args=(_weight_files(options), is_over), daemon=True).start()
+    name = options.model or os.environ.get("TPINFER_MODEL") or (CPU_MODEL if is_for_cpu else None)
+    threading.Thread(target=_read_ahead, args=(_weight_files(name, options.revision), is_over), daemon=True).start()
     try:
         yield
     finally:
@@ -38,15 +40,14 @@ def _compile() -> None:
         compiled_kernels()
 
 
-def _weight_files(options: ModelOptions) -> list[Path]:
-    """Of a model that is named, and is already on this machine."""
+def _weight_files(name: str | None, revision: str | None) -> list[Path]:
+    """Of a model that is already on this machine."""
     from huggingface_hub import try_to_load_from_cache  # only now that its settings are in the environment
 
-    name = options.model or os.environ.get("TPINFER_MODEL")
     with suppress(OSError, ValueError):
         if name and (folder := Path(os.path.expanduser(name))).is_dir():
             return sorted(folder.glob("model*.safetensors"))
-        if name and isinstance(config := try_to_load_from_cache(name, "config.json", revision=options.revision), str):
+        if name and isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
             return sorted(Path(config).parent.glob("model*.safetensors"))
     return []
 
