@@ -10,8 +10,9 @@ import torch
 
 from benchmarks.common import GRANITE, MIB, table
 from tests.support.engines import family_of
+from tpinfer.model import load
 from tpinfer.model.partition import ModelPart
-from tpinfer.model.weights import hub, load
+from tpinfer.model.weights import hub
 
 ROUNDS, PIECE = 3, 16 * MIB
 

@@ -1,6 +1,8 @@
-"""The fewest cards of each size that hold a model, by the planner: python -m benchmarks.fit_table MODEL [MODEL ...]"""
+"""What a model needs to run on some common sets of cards, by the planner: python -m benchmarks.fit_table MODEL ..."""
 
+import itertools
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.common import table
@@ -11,26 +13,38 @@ from tpinfer.options import EngineOptions, RequestOptions
 from tpinfer.planner.case import Case
 from tpinfer.planner.target import Target
 
-#: A card's usable memory is a little under its label.
-CARDS = {"16 GB": 15.5, "24 GB": 23.5, "48 GB": 44, "80 GB": 79}
+#: The count, and each card's usable memory, which is a little under its label.
+CARDS = {"one 12 GB card": (1, 11.6), "one 24 GB": (1, 23.5), "eight 24 GB": (8, 23.5), "one 80 GB": (1, 79)}
 CONTEXT = EngineOptions(max_model_len=32_768)
+MOST_HOST_BYTES = 100 * GIB
+
+
+def plan_of(family, count, gib, offloads=False):
+    target = Target(True, (int(gib * GIB),) * count)
+    return Case(
+        family, replace(target, offload_bytes=None) if offloads else target, CONTEXT, RequestOptions(), 0
+    ).plan()
+
+
+def way_to_fit(family, count, gib):
+    """Return the most exact weights that the cards hold, and only failing that, some that need the host too."""
+    methods = [None] if family.blueprint.quantization else [None, "fp8", "int4"]
+    for offloads, method in [*itertools.product([False], methods), (True, methods[-1])]:
+        plan = plan_of(family.packed_as(method) if method else family, count, gib, offloads)
+        if plan.cards_fit and sum(rank.host_bytes for rank in plan.ranks) <= MOST_HOST_BYTES:
+            return " and ".join([f"`-q {method}`"] * bool(method) + ["offloading"] * offloads) or "yes"
+    return "no"
 
 
 def fewest(family, gib):
     counts = range(1, most_ranks(family.blueprint.blocks) + 1)
-    return next(
-        (
-            n
-            for n in counts
-            if Case(family, Target(True, (int(gib * GIB),) * n), CONTEXT, RequestOptions(), 0).plan().fits
-        ),
-        "-",
-    )
+    return next((count for count in counts if plan_of(family, count, gib).fits), "-")
 
 
 rows = []
 for name in sys.argv[1:]:
     family = family_of(name, dtype="bfloat16")
     weights = sum(holding.bytes for holding in family.blueprint.holdings(ModelPart()).values())
-    rows.append([Path(name).name, f"{weights / GIB:.0f} GiB", *(fewest(family, gib) for gib in CARDS.values())])
-table(["model", "weights", *CARDS], rows)
+    ways = [way_to_fit(family, *cards) for cards in CARDS.values()]
+    rows.append([Path(name).name, f"{weights / GIB:.0f} GiB", *ways, fewest(family, 23.5)])
+table(["model", "weights", *CARDS, "24 GB cards with no flags"], rows)

@@ -9,7 +9,7 @@ import transformers as tf
 
 from benchmarks import real_widths
 from benchmarks.common import measure, mib, table, tpinfer
-from tests.support import standins
+from tests.support import quantisers, standins
 from tests.support.quantise import quantise
 from tpinfer import Engine
 
@@ -24,6 +24,9 @@ def compare(label, folder, config, processor):
     }
     for name, form in (("FP8", "fp8"), ("Int4", "gptq8")):
         quantise(models["bfloat16"], models[name], None, form)
+    for name in ("NVFP4", "MXFP4"):
+        models[name] = folder / name
+        quantisers.write(models["bfloat16"], models[name], None, *quantisers.TOOLS[f"compressed {name.lower()}"]())
     with ExitStack() as stack:
         engines = {form: stack.enter_context(Engine(model)) for form, model in models.items()}
         runs = [

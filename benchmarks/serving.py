@@ -1,6 +1,6 @@
 """The server beside `batch` and vLLM's server, with 16 clients, and its upkeep under mixed requests.
 
-python -m benchmarks.serving [--vllm PYTHON] [--rounds 3] [speed] [soak]
+python -m benchmarks.serving [--vllm PYTHON] [--rounds 3] [speed] [soak] [upload]
 """
 
 import argparse
@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
+import openai
 import psutil
 import requests
 
@@ -140,15 +141,32 @@ def soak(folder, _):
     table(["requests", "MiB, by rank", "descriptors", "statuses"], rows)
 
 
+def upload(folder, _):
+    model = standins.write(folder / "tiny", *standins.qwen3_vl_moe())
+    with open(folder / "large.mp4", "wb") as file:
+        file.truncate(2 * 2**30)
+    with running(on_ranks(1, "-m", "tpinfer", "serve", model)) as (url, process, _):
+        before = most = process.memory_info().rss
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="EMPTY")
+        with ThreadPoolExecutor(1) as pool, open(folder / "large.mp4", "rb") as file:
+            started = time.time()
+            sending = pool.submit(client.files.create, file=file, purpose="user_data")
+            while not sending.done():
+                most = max(most, process.memory_info().rss)
+                time.sleep(0.02)
+        row = [mib(sending.result().bytes), f"{time.time() - started:.0f}", mib(most - before)]
+    table(["upload, MiB", "seconds", "memory added, MiB"], [row])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["speed", "soak"])
+    parser.add_argument("parts", nargs="*", default=["speed", "soak", "upload"])
     parser.add_argument("--vllm", help="the Python of an environment that has vLLM")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for part in options.parts:
-            {"speed": speed, "soak": soak}[part](Path(folder), options)
+            {"speed": speed, "soak": soak, "upload": upload}[part](Path(folder), options)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpinfer.errors import ContextTooLong, DoesNotFit, InputError, OutOfMemory, OutOfResources, Stopped, TpinferError
 from tpinfer.recording.results import Chapter, Match, Timeline, Window
+from tpinfer.spinning import spin_briefly
 
 if TYPE_CHECKING:
     from tpinfer.engine.engine import Engine
@@ -45,4 +46,5 @@ def __getattr__(name: str) -> Any:
     # torch takes seconds to import, and `--help` has no use for it.
     if name not in _LAZY:
         raise AttributeError(f"module 'tpinfer' has no attribute {name!r}")
+    spin_briefly()
     return getattr(import_module(f"tpinfer.engine.{_LAZY[name]}"), name)

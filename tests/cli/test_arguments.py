@@ -5,7 +5,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.support.ranks import ROOT, shell
-from tpinfer.cli.arguments import COMMANDS, help_text, parse, read_command_line
+from tpinfer.cli.arguments import COMMANDS, overview, parse, read_command_line
 from tpinfer.errors import InputError
 from tpinfer.options import (
     EngineOptions,
@@ -154,8 +154,17 @@ def test_help_imports_no_torch_and_other_ranks_are_silent():
         shell(sys.executable, "-X", "importtime", "-m", "tpinfer", "--help", env={"RANK": rank, "WORLD_SIZE": "2"})
         for rank in "01"
     )
-    assert (first.out, second.out) == (help_text("run") + "\n", "")
+    assert (first.out, second.out) == (overview() + "\n", "")
     assert " torch" not in first.err
+
+
+def test_the_overview_is_one_screen_whose_examples_parse_and_each_command_lists_its_flags():
+    lines = parse([]).reply.splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80
+    examples = lines[lines.index("Examples:") + 1 : -3]
+    assert [parse(shlex.split(line)[1:]).command for line in examples] == ["run", "plan", "find", "batch", "serve"]
+    for name, command in COMMANDS.items():
+        assert all(flag(field) in parse([name, "--help"]).reply for field in command.fields())
 
 
 def test_every_flag_is_in_the_manual():

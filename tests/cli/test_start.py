@@ -2,14 +2,18 @@
 
 import os
 import re
+import sys
 import threading
+import time
 
 from tests.support import oracle
-from tests.support.ranks import run, until
+from tests.support.batches import lines_of
+from tests.support.ranks import run, shell, until
 from tpinfer.engine.running import starting
 from tpinfer.families.qwen import QwenEncoder
 from tpinfer.options import ModelOptions
-from tpinfer.startup import head_start
+from tpinfer.options.engine import CPU_MODEL
+from tpinfer.startup import head_start, model_index
 
 
 def load_only_once_frames_are_decoded():
@@ -44,3 +48,50 @@ def test_during_the_imports_the_kernels_compile_and_a_rank_reads_its_turns_of_th
         monkeypatch.setenv(name, value)
     with head_start.head_start(ModelOptions(model=str(tmp_path), device="cpu")):
         until(lambda: read == [0, 20, 40] and compiled.is_set(), seconds=10)
+
+
+def test_a_command_imports_no_compiler_and_gets_the_real_module_when_it_needs_one(moe, tmp_path):
+    script = f"""
+import os, sys
+os.environ.pop("OMP_WAIT_POLICY", None)
+from tpinfer.cli.main import main
+assert main(["--model", {str(moe)!r}, "--prompt", "Hi", "--max-tokens", "2"]) == 0
+assert os.environ["GOMP_SPINCOUNT"] == "300"
+assert not {{"torch._dynamo.eval_frame", "torch.distributed.tensor._api", "scipy.optimize._lsap"}} & sys.modules.keys()
+from scipy.optimize import linear_sum_assignment
+from torch.distributed.tensor import DTensor, init_device_mesh
+assert list(linear_sum_assignment([[4, 1], [1, 4]])[1]) == [1, 0] and "torch.distributed.tensor._api" in sys.modules
+"""
+    outcome = shell(sys.executable, "-c", script)
+    assert outcome.code == 0, outcome.err
+
+
+def test_the_index_of_models_is_kept_until_a_model_is_added_or_the_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    models = tmp_path / "models"
+    models.mkdir()
+    (tmp_path / "__init__.py").touch()
+    made = []
+    index = model_index._kept(lambda path, prefix: made.append(path) or {frozenset(): sorted(os.listdir(path))})
+    assert index(str(models)) == index(str(models)) == {frozenset(): []} and len(made) == 1
+    next((tmp_path / "cache").rglob("*.marshal")).write_bytes(b"\xff")
+    assert index(str(models)) == {frozenset(): []} and len(made) == 2
+    time.sleep(0.02)  # for the file system's clock
+    (models / "new").mkdir()
+    assert index(str(models)) == {frozenset(): ["new"]}
+
+
+def test_results_of_the_default_model_in_float32_resume_and_new_ones_are_in_bfloat16(released, tmp_path):
+    released(CPU_MODEL)
+    rows = tmp_path / "in.csv"
+
+    def dtypes(output, *flags):
+        outcome = run(1, "batch", rows, "--output", output, "--max-tokens", 1, *flags, env={"TPINFER_MODEL": ""})
+        assert outcome.code == 0, outcome.err
+        return [line["made_from"]["settings"]["dtype"] for line in lines_of(output)]
+
+    rows.write_text("id,prompt\na,Hi\n")
+    assert dtypes(tmp_path / "old.jsonl", "--dtype", "float32") == ["float32"]
+    rows.write_text("id,prompt\na,Hi\nb,Ho\n")
+    assert dtypes(tmp_path / "old.jsonl") == ["float32"] * 2
+    assert dtypes(tmp_path / "new.jsonl") == ["bfloat16"] * 2

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tests.support import oracle, standins
 from tests.support.engines import answer_all, family_of
 from tests.support.ranks import on_ranks
 from tpinfer.errors import InputError
+from tpinfer.model import load
 from tpinfer.model.load import load_shard, weight_bytes
 from tpinfer.model.partition import ModelPart
 from tpinfer.model.weights import slices
@@ -146,3 +148,15 @@ def test_what_transformers_cannot_load_is_refused_from_the_config(kind, advice, 
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
     with pytest.raises(InputError, match=f"cannot load.*{kind}.*{advice}"):
         family_of(tmp_path)
+
+
+def test_a_mapped_weight_equals_a_copied_one_and_writing_to_it_spares_the_file(moe, monkeypatch):
+    copied = dict(shard(moe, 1, 0).named_parameters())
+    monkeypatch.setattr(load, "SMALLEST_MAPPED", 0)
+    mapped = dict(shard(moe, 1, 0).named_parameters())
+    assert str((moe / "model.safetensors").resolve()) in Path("/proc/self/maps").read_text()
+    assert all(torch.equal(mapped[name], weight) for name, weight in copied.items())
+    before = (moe / "model.safetensors").read_bytes()
+    for weight in mapped.values():
+        weight.data.zero_()
+    assert (moe / "model.safetensors").read_bytes() == before

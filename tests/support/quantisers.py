@@ -7,7 +7,7 @@ import torch
 
 from tests.support.standins import edit_json, edit_tensors
 
-LINEAR = re.compile(r"language_model\.(model\.)?layers.*_proj\.weight$")
+LINEAR = re.compile(r"(language_model\.(model\.)?|^model\.)layers.*_proj\.weight$")
 #: What is left in floats, as a list of modules.
 UNPACKED = ["visual", "lm_head", "mlp.gate", "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "shared_expert_gate"]
 

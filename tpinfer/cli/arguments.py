@@ -34,6 +34,20 @@ from tpinfer.options import (
 )
 
 REDO = ("changed", "cut-off", "all")
+OVERVIEW = """\
+tpinfer runs a vision-language model on the GPUs that you have.
+
+{commands}
+
+Examples:
+  tpinfer video.mp4 --prompt "What happens?"
+  tpinfer plan video.mp4 --gpus 8 --gpu-memory 23.5
+  tpinfer find "a cat" garden.mp4
+  tpinfer batch videos/ --prompt "Is it raining?" --output results.jsonl
+  tpinfer serve Qwen/Qwen3-VL-30B-A3B-Instruct -tp 8
+
+`tpinfer COMMAND --help` lists a command's flags. The first command is `run`.
+`torchrun --nproc_per_node=N -m tpinfer` takes the same arguments."""
 
 
 def shard(value: Any) -> str:
@@ -242,7 +256,9 @@ def parse(argv: list[str]) -> Arguments:
     if words == ["--version"]:
         return Arguments(name, reply=f"tpinfer {version('tpinfer')}")
     quoted = quote(words, command.fields())
-    if quoted is None or not argv:
+    if argv in ([], ["--help"], ["-h"]):
+        return Arguments(name, reply=overview())
+    if quoted is None:
         return Arguments(name, reply=help_text(name))
 
     def collect(*inputs: str, **values: Any) -> Arguments:
@@ -308,15 +324,13 @@ def _is_model(word: str) -> bool:
     return bool(is_hub_id) and mimetypes.guess_type(name)[0] is None
 
 
+def overview() -> str:
+    commands = [f"  tpinfer {command.usage:<24}{command.purpose}" for command in COMMANDS.values()]
+    return OVERVIEW.format(commands="\n".join(commands))
+
+
 def help_text(name: str) -> str:
-    shown = COMMANDS if name == "run" else {name: COMMANDS[name]}
-    lines = [f"  tpinfer {command.usage:<26}{command.purpose}" for command in shown.values()]
-    lines = [
-        "Usage:",
-        *lines,
-        "",
-        "`tpinfer` starts a rank on each GPU. `torchrun --nproc_per_node=N -m tpinfer` takes the same arguments.",
-    ]
+    lines = [f"Usage: tpinfer {COMMANDS[name].usage} [flags]", "", f"This will {COMMANDS[name].purpose}."]
     for group in COMMANDS[name].groups:
         lines += ["", f"{group.__doc__}:"]
         for field in dataclasses.fields(group):

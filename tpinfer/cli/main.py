@@ -16,6 +16,7 @@ from tpinfer.cli.arguments import Arguments, GeneralOptions, read_command_line
 from tpinfer.errors import Stopped, TpinferError, explained
 from tpinfer.options import ModelOptions, VllmOptions
 from tpinfer.place import current_place
+from tpinfer.spinning import spin_briefly
 from tpinfer.startup.head_start import head_start
 from tpinfer.startup.model_index import keep_model_index
 from tpinfer.startup.postponed import postpone_imports
@@ -109,6 +110,7 @@ def _take_stdout() -> TextIO:
 def prepare_process(verbose: bool) -> None:
     signals.install()
     log.verbose = verbose
+    spin_briefly()
     postpone_imports()
     keep_model_index()
     if not verbose:

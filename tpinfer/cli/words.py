@@ -50,7 +50,7 @@ def _take_flag(word: str, rest: deque[str], fields: Fields, values: dict[str, An
     if name is None or (keys and fields[name].metadata["metavar"] != "JSON"):
         meant = suggestion(head.lstrip("-").replace("-", "_"), fields)
         hint = re.sub(r"(?<=mean )\w+", lambda found: flag(found[0]), meant)
-        raise InputError(f"Unknown flag {typed}.{hint} See --help.")
+        raise InputError(f"Unknown flag {typed}.{hint} `tpinfer COMMAND --help` lists them.")
     metadata = fields[name].metadata
     if not has_value and not metadata["metavar"]:
         value = "true"

@@ -145,20 +145,27 @@ static void widen_tokens(int format, const Heads *x, long head, long first, long
         widen(format, token_of(format, x, head, first + t), to + t * step, dim);
 }
 
+#define LOG2_E 1.44269504f
+INLINE vec larger(vec a, vec b) { return pick(b > a, b, a); }
+
 // Each lane is one query, so the softmax needs no sums across a vector.
 // Scores become weights, and what `sums` holds of earlier blocks fades. The first query sees `seen` of the n keys.
 static void weigh(wide (*scores)[2], long n, long seen, float *tops, float *masses, wide (*sums)[2], long dim) {
     for (long s = seen > 0 ? seen : 0; s < n; s++)
         for (long i = 0; i < MIN(SPAN, s + 1 - seen); i++) ((float *)scores[s])[i] = -INFINITY;
     for (long i = 0; i < SPAN; i += 8) {
-        vec before = load8(F32, tops, i), top = before, mass = {0};
-        for (long s = 0; s < n; s++) top = pick(load8(F32, scores[s], i) > top, load8(F32, scores[s], i), top);
+        vec before = load8(F32, tops, i), top = before, other = before, mass = {0};
+        for (long s = 0; 2 * s < n; s++) {  // from both ends, so that neither waits for the other
+            top = larger(top, load8(F32, scores[s], i));
+            other = larger(other, load8(F32, scores[n - 1 - s], i));
+        }
+        top = larger(top, other);
         for (long s = 0; s < n; s++) {
-            vec below = load8(F32, scores[s], i) - top, weights = pick(below < -60.f, splat(0), exp8(below));
-            store8(F32, scores[s], i, weights);  // never so small that a product is subnormal, and slow
+            vec weights = power_of_two8((load8(F32, scores[s], i) - top) * LOG2_E);
+            store8(F32, scores[s], i, weights);
             mass += weights;
         }
-        vec fade = pick(before - top < -60.f, splat(0), exp8(before - top));
+        vec fade = power_of_two8((before - top) * LOG2_E);
         for (long d = 0; d < dim; d++) store8(F32, sums[d], i, load8(F32, sums[d], i) * fade);
         store8(F32, tops, i, top);
         store8(F32, masses, i, load8(F32, masses, i) * fade + mass);

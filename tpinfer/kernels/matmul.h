@@ -85,7 +85,10 @@ static Matrix expert_of(Matrix w, long expert) {
 
 static void emit(const Rows *out, long t, long first, const float *values, long n) {
     char *row = row_of(out, t);
-    for (long i = 0; i < n; i += 8) {
+    long i = 0;
+    for (const float *bias = out->bias; out->format == BF16 && !out->routing_weights && i + 8 <= n; i += 8)
+        store8(BF16, row, first + i, load8(F32, values, i) + (bias ? load8(F32, bias, first + i) : splat(0)));
+    for (; i < n; i += 8) {
         vec v = load8(F32, values, i);
         if (out->bias) v += load_some(F32, out->bias, first + i, n - i);
         if (out->routing_weights) v = v * out->routing_weights[out->pairs[t]] + load_some(F32, row, first + i, n - i);

@@ -106,7 +106,12 @@ INLINE void store8(int format, void *base, long i, vec v) {
         *(vec *)p = v;
     } else if (format == BF16) {
         bits = (uvec)pick(v == v, (vec)(bits + 0x7fff + (bits >> 16 & 1)), splat(NAN));
+#ifdef X86
+        const __m256i words = (__m256i)(bits >> 16);
+        *(halves *)p = (halves)_mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+#else
         *(halves *)p = __builtin_convertvector(bits >> 16, halves);
+#endif
     } else {
 #ifdef X86
         *(halves *)p = (halves)_mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT);
@@ -166,7 +171,9 @@ INLINE void transpose8(const float *from, long from_pitch, float *to, long to_pi
 INLINE int plain(long format) { return format == BF16 ? BF16 : format == F16 ? F16 : F32; }
 
 static void widen(int format, const void *from, float *to, long n) {
-    for (long i = 0; i < n; i += 8) store_some(F32, to, i, n - i, load_some(plain(format), from, i, n - i));
+    long i = 0;
+    for (; format == BF16 && i + 8 <= n; i += 8) store8(F32, to, i, load8(BF16, from, i));
+    for (; i < n; i += 8) store_some(F32, to, i, n - i, load_some(plain(format), from, i, n - i));
 }
 
 static void narrow(int format, const float *from, void *to, long n) {
@@ -178,8 +185,15 @@ INLINE vec exp8(vec x) {
     x = pick(x < -87.f, splat(-87.f), pick(x > 87.f, splat(87.f), x));
     vec n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;
     vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
-    vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r / 5040))))));
+    vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))))));
     return series * (vec)((__builtin_convertvector(n, ivec) + 127) << 23);
+}
+
+// 2^x for x <= 0, in half the instructions. It is 0 below 2^-86, so that no product with it is subnormal, and slow.
+INLINE vec power_of_two8(vec x) {
+    vec shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);  // the nearest whole number is in the low bits of `shifted`
+    vec series = 1 + r * (0.69314718f + r * (0.24022647f + r * (0.05550329f + r * (0.00961843f + r * (0.00133999f + r * 0.00015346f)))));
+    return (vec)(((uvec)series + ((uvec)shifted << 23)) & ~(uvec)(x < -86.f));
 }
 
 // Working memory that belongs to the calling thread and only grows, so that a step allocates nothing.

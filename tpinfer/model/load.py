@@ -28,7 +28,8 @@ from tpinfer.model.weights.slices import SliceReader
 ALIGNMENT, COMPANION_ALIGNMENT = 256, 16
 #: Threads that read at once. One alone leaves the disk idle while it copies, and the processor while it waits.
 READERS = 4
-SMALLEST_MAPPED = int(__import__("os").environ.get("MAPMIN", 2**20))
+#: In bytes. Smaller weights are copied, which costs next to nothing and keeps them aligned.
+SMALLEST_MAPPED = 2**20
 
 
 def load_shard(blueprint: Blueprint, part: ModelPart, device: torch.device, offload_bytes: int = 0) -> Any:

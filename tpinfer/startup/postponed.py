@@ -9,7 +9,7 @@ import sys
 import threading
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 #: By module, the names that are only kept for later, or only asked whether something is an instance of them.
@@ -18,6 +18,10 @@ NAMES = {
     "torch._dynamo": (),
     "torch._dynamo.utils": ("is_compile_supported",),
     "torch._dynamo._trace_wrapped_higher_order_op": ("TransformGetItemToIndex",),
+    "torch.nn.attention.flex_attention": (
+        *("BlockMask", "AuxRequest", "create_block_mask", "flex_attention"),
+        "_DEFAULT_SPARSE_BLOCK_SIZE",
+    ),
     "torch.distributed.tensor": ("DTensor", "Partial", "Replicate", "Shard", "distribute_tensor"),
     "torch.distributed.tensor._utils": ("compute_local_shape_and_global_offset",),
     "torch.distributed.tensor.placement_types": ("Shard", "_StridedShard"),
@@ -98,6 +102,8 @@ class _Finder(MetaPathFinder, Loader):
         vars(module).update({each: _Later(each, (), {"source": name}) for each in NAMES[name]})
         if name == "torch._dynamo":
             vars(module).update(dict.fromkeys(DYNAMO_DECORATORS, _unchanged))
+            # Making a process group clears one of its caches.
+            vars(module)["trace_rules"] = SimpleNamespace(clear_lru_cache=_unchanged)
 
 
 _finder = _Finder()
