@@ -15,7 +15,8 @@ from tpinfer.planner.target import Target
 
 #: The count, and each card's usable memory, which is a little under its label.
 CARDS = {"one 12 GB card": (1, 11.6), "one 24 GB": (1, 23.5), "eight 24 GB": (8, 23.5), "one 80 GB": (1, 79)}
-CONTEXT = EngineOptions(max_model_len=32_768)
+#: Enough for three minutes of video at Qwen's defaults, and an answer.
+CONTEXT = EngineOptions(max_model_len=16_384)
 MOST_HOST_BYTES = 100 * GIB
 
 

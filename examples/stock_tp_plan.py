@@ -3,12 +3,14 @@
 torchrun --standalone --nproc_per_node=2 examples/stock_tp_plan.py ibm-granite/granite-3.1-1b-a400m-instruct
 """
 
+import os
 import sys
 from collections import Counter
 
 import torch.distributed as dist
 import transformers
 from torch.distributed.tensor import DTensor
+from transformers.distributed import DistributedConfig
 
 PARTS = {"vis": "vision tower", "experts": "experts", "attn": "attention", "embed": "embedding", "lm_head": "head"}
 
@@ -16,7 +18,8 @@ name = sys.argv[1]
 config = transformers.AutoConfig.from_pretrained(name)
 has_vision = hasattr(config, "vision_config")
 auto_class = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
-model = auto_class.from_pretrained(name, tp_plan="auto")  # this also joins the ranks
+distributed = DistributedConfig(tp_size=int(os.environ["WORLD_SIZE"]))
+model = auto_class.from_pretrained(name, distributed_config=distributed)  # this also joins the ranks
 
 whole, held = Counter(), Counter()
 for parameter_name, parameter in model.named_parameters():

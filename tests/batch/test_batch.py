@@ -74,7 +74,14 @@ def test_every_row_equals_itself_alone_and_a_shared_video_is_encoded_once(
     assert outcome.code == 0, outcome.err
     for key, expected in on_ranks(1, alone, standin(name), rows)[0].items():
         oracle.assert_same(results(tmp_path)[key], expected)
-        assert results(tmp_path)[key].keys() == {"id", "finished_at", "format_version", "made_from", *expected}
+        assert results(tmp_path)[key].keys() == {
+            "id",
+            "position",
+            "finished_at",
+            "format_version",
+            "made_from",
+            *expected,
+        }
     # Five pairs each for the clip, its other settings and its twin, and the last row's picture.
     assert outcome.err.count("[encode]") == 3 * 5 + 1
     assert "[4]" in outcome.err and "[5]" not in outcome.err

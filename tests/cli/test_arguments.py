@@ -95,7 +95,7 @@ def test_times(typed, seconds):
         ("--min-pixels 9 --max-pixels 8", "is more than --max-pixels"),
         ("batch x --shard 2/2", "I from 0 to N - 1"),
         ("bacth x", "no such command. Did you mean batch?"),
-        ("--swap-space 4", r"Unknown flag --swap-space\. See"),
+        ("--swap-space 4", r"Unknown flag --swap-space\. `tpinfer COMMAND --help`"),
         ("batch x --redo some", "one of changed, cut-off, all"),
         ("serve a b", "one model"),
         ("serve a -pp 0", "--pipeline-parallel-size takes"),

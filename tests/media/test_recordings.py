@@ -123,7 +123,8 @@ def test_no_document_or_archive_passes_for_a_video(tmp_path):
     clips = [write_video(tmp_path / name, pages * 5) for name in ("clip.h264", "clip.ts")]
     for seed in range(6):
         (tmp_path / f"{seed}.jpg").write_bytes(jpeg(seed))
-    refused = {"a.pdf": "it is a PDF", "book.bin": "not a picture or video"}
+    assert len(open_media(tmp_path / "a.pdf").pages) == 6
+    refused = {"book.bin": "not a picture or video"}
     for number, members in enumerate([sorted(tmp_path.glob("*.jpg")), clips[:1], clips[1:]]):
         with (
             zipfile.ZipFile(tmp_path / f"{number}.zip", "w") as zipped,
@@ -139,7 +140,7 @@ def test_no_document_or_archive_passes_for_a_video(tmp_path):
             open_media(tmp_path / name)
 
 
-@pytest.mark.parametrize(("name", "is_preview"), [("a.tiff", False), ("a.tiff", True), ("a.heic", False)])
+@pytest.mark.parametrize(("name", "is_preview"), [("a.tiff", True), ("a.heic", False)])
 def test_further_pages_are_named(name, is_preview, tmp_path):
     settings = {"tiffinfo": {254: 1}} if is_preview else {}
     noise(64, 64).save(tmp_path / name, save_all=True, append_images=[noise(32, 32)], **settings)

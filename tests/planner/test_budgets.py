@@ -10,7 +10,7 @@ from tests.support.engines import family_of
 from tests.support.oracle import ask
 from tests.support.ranks import run
 from tpinfer import log
-from tpinfer.cli.inputs import read_messages
+from tpinfer.cli.prompts import read_messages
 from tpinfer.engine.inputs.answer_settings import settle
 from tpinfer.errors import DoesNotFit, InputError
 from tpinfer.families.visuals import Library, describe

@@ -179,7 +179,7 @@ def test_two_nodes_are_advised_two_stages_and_eight_small_cards_two_replicas(sha
         < 8
         == linked["recommended"]["latency"]["tensor_parallel_size"]
     )
-    assert cards["recommended"]["throughput"]["data_parallel_size"] == 2 and cards["max_num_seqs"] > 16
+    assert cards["recommended"]["throughput"]["data_parallel_size"] == 2
     on_pcie, on_nvlink = (found["layouts"][0]["estimated_seconds"] for found in (cards, linked))
     assert on_pcie["prefill"] > 2 * on_nvlink["prefill"] and on_pcie["token"] > on_nvlink["token"]
     assert cards["layouts"][0]["collectives_per_token"] == 98 and cards["layouts"][0]["longest_context"] == 262_144

@@ -1,0 +1,83 @@
+"""Every command of every recipe, as it is printed. The model is a stand-in, and the ranks are on the CPU."""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+from tests.support import clips, slurm
+from tests.support.batches import lines_of
+from tests.support.ranks import ROOT, free_port, shell
+
+RECIPES = ROOT / "docs" / "recipes"
+
+
+@pytest.fixture
+def follow(moe, tmp_path):
+    """Returns a function that runs a recipe's shell blocks and then its Python, and returns what they print."""
+    (tmp_path / "clips").mkdir()
+    for seed, name in enumerate(["video.mp4", "clips/a.mp4", "clips/b.mp4"]):
+        clips.write_video(tmp_path / name, [clips.noise(96, 64, seed)] * 8, rate=2)
+    clips.write_video(tmp_path / "talk.mp4", [clips.noise(96, 64, second // 15) for second in range(45)], rate=1)
+    (tmp_path / "talk.srt").write_text("1\n00:00:21,000 --> 00:00:24,000\nHere is a bar chart.\n")
+    clips.noise(100, 140).save(tmp_path / "report.pdf", save_all=True, append_images=[clips.noise(100, 140, 1)])
+    (tmp_path / "slurm").symlink_to(ROOT / "slurm")
+
+    def run(name, env=None):
+        page = (RECIPES / f"{name}.md").read_text()
+        page = re.sub(r"Qwen/[\w-]+", str(moe), page).replace("8000", str(free_port())).replace("=gpu ", "=main ")
+        printed = ""
+        for language, program in {"sh": ("bash", "-ec"), "python": (sys.executable, "-c")}.items():
+            script = "".join(re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL))
+            outcome = shell(
+                *program, script, cwd=tmp_path, env={"TPINFER_MODEL": str(moe)} | (env or {}), errors="replace"
+            )
+            assert outcome.code == 0, outcome.err
+            printed += outcome.out + outcome.err
+        return printed
+
+    return run
+
+
+def test_each_recipe_has_a_test():
+    for page in RECIPES.glob("*.md"):
+        assert f"test_{page.stem.replace('-', '_')}" in globals()
+
+
+def test_one_card(follow):
+    assert follow("one-card").count("packed to 4 bits") == 2
+
+
+def test_eight_cards(follow):
+    printed = follow("eight-cards")
+    assert "on 8 ranks as -pp 2 -tp 4" in printed and printed.count("POST /v1/chat/completions 200") == 2
+
+
+def test_long_recording(follow, tmp_path):
+    assert "0:00:21-0:00:24" in follow("long-recording")
+    assert (tmp_path / "chapters.vtt").read_text().startswith("WEBVTT") and (tmp_path / "shown.png").exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not all(map(shutil.which, slurm.PROGRAMS)), reason="needs SLURM, as root")
+def test_slurm_labelling(follow, tmp_path, tmp_path_factory):
+    with slurm.cluster(tmp_path_factory.mktemp("slurm")) as env:
+        follow("slurm-labelling", env)
+    header, *rows = (tmp_path / "labels.csv").read_text().splitlines()
+    assert header.startswith("id,setting,has_people") and len(rows) == 2
+
+
+def test_evaluation(follow):
+    assert re.search(r"2 frames: \d of 2\n4 frames: \d of 2\nA ball bounces\. -\d", follow("evaluation"))
+
+
+def test_documents(follow, tmp_path):
+    follow("documents")
+    assert {line["id"] for line in lines_of(tmp_path / "pages.jsonl")} == {"report.pdf#page=1", "report.pdf#page=2"}
+    assert (tmp_path / "pages.csv").exists()
+
+
+def test_notebook(follow):
+    printed = follow("notebook")
+    assert re.search(r"[1-9]\d* of \d+ tokens were reused", printed) and "b.mp4 is_outdoors=" in printed
