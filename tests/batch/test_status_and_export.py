@@ -18,7 +18,7 @@ ROWS = [
     {"id": "schema", "json_schema": SCHEMA, "max_tokens": 99, "label": "@cmd"},
     {"id": "cut", "n": 2, "temperature": 1, "seed": 0, "top_logprobs": 1, "ignore_eos": True},
     {"id": "thinking", "regex": "a", "chat_template": "{{ messages[0].role }}<think>", "thinking_budget": None},
-    {"id": "gone", "media": "gone.mp4"},
+    {"id": "gone", "media": "gone.mp4", "video_start": 7},
     {"id": 5, "media": "more/gone too.png"},
 ]
 
@@ -58,8 +58,9 @@ def test_tables_have_a_schemas_fields_and_a_spreadsheet_runs_nothing(folder):
     assert [written["schema"][name] for name in columns] == ["'@cmd", "-3", "'=1+1", '["é"]']
     assert table.set_index("id").loc["schema", columns].tolist() == ["@cmd", -3, "=1+1", '["é"]']
     assert [lines["schema"][name] for name in columns] == ["@cmd", -3, "=1+1", ["é"]]
-    assert sorted(table["id"]) == ["5", "cut", "cut", "gone", "schema", "thinking"] and len(lines) == len(ROWS)
+    assert list(table["id"]) == ["schema", "cut", "cut", "thinking", "gone", "5"] and len(lines) == len(ROWS)
     assert "no such file" in written["gone"]["error"]
+    assert float(written["gone"]["video_start"]) == 7
 
 
 def test_openais_batch_output(folder):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakValueDictionary
 
 from tpinfer import log
+from tpinfer.engine.calling.keywords import errors_with_keywords, with_keywords
 from tpinfer.engine.calling.ranks import Ranks
 from tpinfer.engine.calling.settings import EngineSettings
 from tpinfer.engine.calling.started_ranks import StartedRanks
@@ -30,6 +31,7 @@ class Engine:
     same calls and gets the same answers.
     """
 
+    @errors_with_keywords()
     def __init__(self, model: Any = None, **options: Any) -> None:
         self._ranks = _open_ranks(EngineSettings.parse(model, options))
         self.rank = self._ranks.rank
@@ -57,12 +59,14 @@ class Engine:
         assert result
         return result
 
+    @errors_with_keywords()
     def stream(self, messages: Any = None, **options: Any) -> Iterator[Delta]:
         """Answer as `generate` does, a token at a time. The last delta carries the result."""
         deltas = self._ranks.stream(messages, options)
         next(deltas)  # so that a bad request raises here
         return self._until_replaced(deltas)
 
+    @errors_with_keywords()
     def generate_many(
         self, conversations: Iterable[Any], *, return_exceptions: bool = False, progress: bool = True, **options: Any
     ) -> list[Any]:
@@ -82,10 +86,11 @@ class Engine:
                 if isinstance(result, TpinferError) and not return_exceptions:
                     hint = "return_exceptions=True keeps the other results."
                     raise result.reworded(f"conversations[{index}]: {result} ({hint})")
-                results[index] = result
+                results[index] = with_keywords(result) if isinstance(result, TpinferError) else result
                 bars[0].advance()
         return [results[index] for index in sorted(results)]
 
+    @errors_with_keywords()
     def score(self, messages: Any, answers: Iterable[str], **options: Any) -> list[Score]:
         """Return how likely the model is to begin its reply with each of `answers`. The prompt is read once.
 
@@ -94,11 +99,13 @@ class Engine:
         self._end_stream()
         return self._ranks.score(messages, answers, options)
 
+    @errors_with_keywords()
     def find(self, query: str, videos: Any, **options: Any) -> list[Match]:
         """Return when `query` is seen or said in a video of any length, or in a list of videos, best first."""
         self._end_stream()
         return self._ranks.find(query, videos, options)
 
+    @errors_with_keywords()
     def timeline(self, video: Any, prompt: str | None = None, **options: Any) -> Timeline:
         """Describe a video of any length in windows and chapters, and sum it up or answer `prompt`."""
         self._end_stream()
@@ -119,11 +126,12 @@ class Engine:
         self._end_stream()
         self._streams[threading.current_thread()] = deltas
         is_whole = False
-        for delta in deltas:
-            is_whole = delta.result is not None
-            if is_whole:
-                next(deltas, None)  # the call ends now, whether or not the caller asks for more
-            yield delta
+        with errors_with_keywords():
+            for delta in deltas:
+                is_whole = delta.result is not None
+                if is_whole:
+                    next(deltas, None)  # the call ends now, whether or not the caller asks for more
+                yield delta
         if not is_whole:
             raise TpinferError("This stream was ended by a later call on its engine.")
 

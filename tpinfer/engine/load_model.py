@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from transformers import PreTrainedModel
 
 from tpinfer import log
+from tpinfer.engine.calling.keywords import errors_with_keywords
 from tpinfer.engine.loading import choose_kernels, load_weights
 from tpinfer.engine.setup import set_up
 from tpinfer.errors import InputError, TpinferError, first_line
@@ -12,6 +13,7 @@ from tpinfer.model.patching.prepare import prepare_model
 from tpinfer.options import EngineOptions, ParallelOptions, PretrainedOptions, refuse_unknown
 
 
+@errors_with_keywords()
 def load_model(
     model: Any = None,
     *,
