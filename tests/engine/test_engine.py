@@ -55,7 +55,7 @@ def lifecycle(folder):
     engine = tpinfer.Engine(folder)
     whole, deltas = engine.generate("Hello", **GREEDY), list(engine.stream("Hello", **GREEDY))
     assert "".join(delta.text for delta in deltas) == whole.text and deltas[-1].result.token_ids == whole.token_ids
-    for bad, message in [({"max_token": 1}, "Did you mean max_tokens"), ({"top_p": 2}, "top-p takes")]:
+    for bad, message in [({"max_token": 1}, "Did you mean max_tokens"), ({"top_p": 2}, "top_p takes")]:
         with pytest.raises(tpinfer.InputError, match=message):
             engine.generate("Hello", **bad)
     with pytest.raises(tpinfer.InputError, match="no such file"):
