@@ -1,6 +1,8 @@
 """Frames where the picture changes."""
 
 import itertools
+from fractions import Fraction
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
@@ -70,3 +72,12 @@ def test_skipping_frames_loses_no_second_of_an_ordinary_video(tmp_path):
     samples = find_changes(clip, clip.stretch(2.5, None), 1.0).samples
     assert [sample.time for sample in samples] == pytest.approx([2.5 + second for second in range(8)], abs=0.15)
     assert list(map(clips.number_of, clip.read(samples))) == [round(30 * sample.time) for sample in samples]
+
+
+def test_frames_are_skipped_at_a_rate_just_under_a_whole_number(tmp_path, monkeypatch):
+    clip = open_media(clips.write_video(tmp_path / "a.mp4", map(clips.numbered, range(60)), rate=Fraction(10000, 1001)))
+    frames_in = Mock(wraps=clip._frames_in)
+    monkeypatch.setattr(clip, "_frames_in", frames_in)
+    stretch = clip.stretch(None, None)
+    find_changes(clip, stretch, 1.0)
+    assert frames_in.call_args_list[0].args == (stretch, True)

@@ -64,7 +64,7 @@ def _compare(thumbnails: Iterable[tuple[Sample, np.ndarray]], stretch: Stretch) 
     #: By index: the numbers of a small change's cells, or None for a large change.
     changed: dict[int, np.ndarray | None] = {0: None}
     for sample, thumbnail in thumbnails:
-        picture = thumbnail.astype(np.float32)  # [brightness and two colours, height, width]
+        picture = thumbnail.astype(np.float32, order="C")  # [brightness and two colours, height, width]
         if reference is None:
             reference = picture
         else:

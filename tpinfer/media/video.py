@@ -95,7 +95,7 @@ class Video(Clip):
 
     def skim(self, stretch: Stretch, rate: float, use: Callable[[Thumbnails], T]) -> T:
         """Decode straight through, on all cores. Frames that no other frame depends on are skipped, if that is safe."""
-        if not self.timeline.in_order and self.rate >= 5 * max(rate, 1 / LONGEST_SKIP):
+        if not self.timeline.in_order and round(self.rate) >= 5 * max(rate, 1 / LONGEST_SKIP):
             try:
                 return use(self._thumbnails(stretch, rate, skips=True))
             except _FramesAreSparse:
