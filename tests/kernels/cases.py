@@ -26,8 +26,8 @@ def weight(shape, form, dtype, device):
     (*lead, rows, columns), (format, *traits) = shape, form.split()
     phase = 16 if "aligned" in traits else 24  # only then can a tile on the tensor cores have one scale
     packing = Packing(format, row_block=2 if rows % 2 == 0 and format == "fp8" else 1, group=32, phase=phase)
-    if "sixteens" in traits:
-        packing = Packing(format, row_block=1, group=16)
+    if "sixteens" in traits or "thirty-twos" in traits:
+        packing = Packing(format, row_block=1, group=16 if "sixteens" in traits else 32)
     groups = -(-(columns + packing.phase) // packing.group)
     scales = (torch.rand(*lead, rows // packing.row_block, groups) + 0.5) / max(1, columns) ** 0.5
     if format == "fp8":  # every byte but the two NaNs
@@ -57,6 +57,7 @@ def check_linear(kernels, dtype, form, device="cpu", token_counts=(1, 2, 3, 5, 1
     for rows, columns in [
         (53, 72 if has_four_bits(form) else 77),
         (103, 304),
+        (11, 96),
         (9, 40 if has_four_bits(form) else 42),
         (2, 16),
         (0, 16),

@@ -24,7 +24,19 @@ def kernels(request):
 
 
 @pytest.mark.parametrize(
-    "form", [None, "fp8", "int4", "int8", "int4 zeros", "int8 zeros reordered", "int4 reordered", "fp4", "fp4 sixteens"]
+    "form",
+    [
+        None,
+        "fp8",
+        "int4",
+        "int8",
+        "int4 zeros",
+        "int8 zeros reordered",
+        "int4 reordered",
+        "fp4",
+        "fp4 sixteens",
+        "fp4 thirty-twos",
+    ],
 )
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_products_match_their_references(kernels, dtype, form):

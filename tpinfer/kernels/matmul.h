@@ -146,6 +146,33 @@ INLINE void dot_bytes(const char *data, long apart, const float *x, long k, long
 }
 #endif
 
+#ifdef X86
+// Four whole rows of FP4 against one token. One byte shuffle looks up thirty-two weights, as whole numbers of halves.
+INLINE void dot_fp4(int group, const char *data, long apart, const float **scales, const float *x, long K, vec (*sums)[3]) {
+    const __m256i halves_of = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
+    // The four bytes of lane j are to hold weights j, j + 8, j + 16 and j + 24.
+    const __m256i spread = (__m256i)(0x0c080400 + 0x01010101 * (uvec){0, 0, 1, 1, 2, 2, 3, 3});
+    for (long k = 0; k < K; k += 32) {
+        fetch_ahead(FP4, data, apart, k, 32);
+        UNROLL for (int r = 0; r < 4; r++) {
+            const __m256i stored = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(data + r * apart + (k >> 1))));
+            const uvec codes = (uvec)_mm256_shuffle_epi8(stored, spread) >> (uvec){0, 4, 0, 4, 0, 4, 0, 4} & 0x0f0f0f0f;
+            const __m256i levels = _mm256_shuffle_epi8(halves_of, (__m256i)codes);
+            vec part = {0};
+            UNROLL for (int j = 0; j < 32; j += 8) {
+                const uvec to_top = ((uvec){0, 4, 8, 12, 0, 4, 8, 12} + j / 8) << 24 | 0x808080;  // 0x80 clears a byte
+                part += _mm256_cvtepi32_ps(_mm256_shuffle_epi8(levels, (__m256i)to_top)) * load8(F32, x, k + j);
+                if ((j + 8) % group) continue;
+                const __m256i scale = _mm256_set1_epi16(((const int16_t *)scales[r])[(unsigned long)(k + j) / group]);
+                sums[r][0] += part * (vec)((uvec)scale & 0xffff0000);
+                part = splat(0);
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < 4; r++) sums[r][0] *= 0x1p-25f;  // they were halves, in the top byte of four
+}
+#endif
+
 // Four rows of W, `gap` rows apart, against M tokens. Memory serves four distant streams faster than it does one.
 INLINE void dot_tile(int format, int M, const Matrix *w, long row, long gap, const float *x, float *out) {
     const long K = w->columns, apart = gap * byte_count(format, K);
@@ -154,16 +181,14 @@ INLINE void dot_tile(int format, int M, const Matrix *w, long row, long gap, con
     vec sums[4][3] = {0};
     if (format >= FP8)
         UNROLL for (int r = 0; r < 4; r++) scales[r] = scales_from(format, w, (row + r * gap) / w->row_block);
-    const int is_by_sixteen = format == FP4 && M == 1 && w->group == 16 && !w->phase && K % 16 == 0;
-    for (long k = 0; k < K && is_by_sixteen; k += 16) {  // NVFP4's groups are too short for the loops below
-        fetch_ahead(FP4, data, apart, k, 16);
-        UNROLL for (int r = 0; r < 4; r++) {
-            const char *from = data + r * apart;
-            vec part = load8(FP4, from, k) * load8(F32, x, k) + load8(FP4, from, k + 8) * load8(F32, x, k + 8);
-            sums[r][0] += part * scale_at(FP4, scales[r], k >> 4);
-        }
-    }
-    for (long k = 0, group = 0; k < K && !is_by_sixteen; group++) {
+#ifdef X86
+    const int is_done = format == FP4 && M == 1 && w->group % 16 == 0 && w->group <= 32 && !w->phase && K % 32 == 0;
+    if (is_done && w->group == 16) dot_fp4(16, data, apart, scales, x, K, sums);
+    else if (is_done) dot_fp4(32, data, apart, scales, x, K, sums);
+#else
+    const int is_done = 0;
+#endif
+    for (long k = 0, group = 0; k < K && !is_done; group++) {
         const long stop = format >= FP8 ? MIN(K, (group + 1) * w->group - w->phase) : K;
         vec part[4][3] = {0};
         // Narrow weights at one token are short of instructions as well as of memory, so those loops take long strides.
