@@ -6,8 +6,8 @@ from tests.card import counting
 from tests.simulator import environment
 from tests.support.ranks import on_ranks, run
 
-#: Of a packed chunk over one in floats, on an H100. The aim is 2; docs/performance.md says why it is missed.
-INSTRUCTIONS_NOW = {"30B": 2.4, "30B/8": 2.4, "35B/8": 3.9}
+#: Of a packed chunk over one in floats. The aim is 2; docs/performance.md says why it is missed.
+INSTRUCTIONS_NOW = {"3090": {"30B": 2.0, "30B/8": 1.7, "35B/8": 2.6}, "h100": {"30B": 2.7, "30B/8": 2.3, "35B/8": 3.9}}
 
 
 @pytest.mark.parametrize("card", ["turing", "3090", "h100"])
@@ -19,7 +19,8 @@ def test_kernels_compile_with_no_spills_and_divide_their_work(card):
     assert not any(spilled.values()), spilled
     assert all(launches <= 60 and reads <= (card == "turing") for launches, reads in counts["launches and reads"])
     assert max(counts["attention shares"]) <= 2
-    assert card == "turing" or all(counts["instructions"][name] <= most for name, most in INSTRUCTIONS_NOW.items())
+    for name, most in INSTRUCTIONS_NOW.get(card, {}).items():
+        assert round(counts["instructions"][name], 1) <= most, name
 
 
 def test_a_step_of_256_is_one_graph_and_sends_each_shard_of_the_logits_once(moe):

@@ -133,7 +133,13 @@ def call(func, args, kwargs, index):
     if stream.capture is None:
         stream.counts["launches"] += name not in UNWRITTEN
         result = work()
-        return _wrap(stream.spoil(result) if name in UNWRITTEN and card().runs_kernels else result, index)
+        if name in UNWRITTEN and card().runs_kernels:
+            stream.spoil(result)
+        elif (
+            name in UNWRITTEN and result.dtype == torch.int64
+        ):  # no kernel will fill these, and they are used as indices
+            result.zero_()
+        return _wrap(result, index)
     return _capture(work, given, index, writes=name not in UNWRITTEN)
 
 
