@@ -58,5 +58,6 @@ def test_draw_puts_the_box_on_the_picture_and_never_overwrites_it(standin, tmp_p
         Image.open(drawing).getpixel(point) == (255, 255, 255) for point in ((300, 150), (200, 180), (200, 150))
     ]
     assert is_white == [False, False, True]
+    assert "ends in .png" in run(1, *words, tmp_path / "out.txt").error
     assert "would overwrite the input" in run(1, *words, picture).error
     assert "since the answer has no boxes" in run(1, *words, tmp_path / "none.png", "--max-tokens", 1).err

@@ -16,7 +16,7 @@ from tpinfer.families.lines import LineReader
 from tpinfer.options import RequestOptions
 from tpinfer.recording import writing
 from tpinfer.recording.asking import Reply, Studio
-from tpinfer.recording.chapters import timeline
+from tpinfer.recording.chapters import _title, timeline
 from tpinfer.recording.results import Chapter, Timeline, Window
 from tpinfer.recording.search import search
 
@@ -123,6 +123,12 @@ def test_a_killed_timeline_goes_on_where_it_stopped(moe, video, tmp_path):
     assert len(pysubs2.load(tmp_path / "a.vtt")) == len(resumed.json["chapters"])
 
 
+def test_a_short_span_has_a_length_and_a_long_title_ends_at_a_word():
+    assert [writing.span_text(5, end) for end in (5.3, 7.3)] == ["0:00:05-0:00:06", "0:00:05-0:00:07"]
+    assert _title("Title: " + "elephant " * 20) == " ".join(["elephant"] * 9)
+    assert _title("象" * 100) == "象" * 80 and _title("") == ""
+
+
 def test_smolvlm_finds_a_cat_and_says_when_there_is_none(released, shared, tmp_path):
     cat, coffee = (
         Image.open(shared(f"media/{name}.png")).convert("RGB").resize((320, 192)) for name in ("chelsea", "coffee")
@@ -131,7 +137,7 @@ def test_smolvlm_finds_a_cat_and_says_when_there_is_none(released, shared, tmp_p
     flags = ("--model", released("HuggingFaceTB/SmolVLM2-256M-Video-Instruct"))
     found = run(1, "find", "a cat", video, *flags, "--save-frames", tmp_path / "found.png")
     assert found.out.startswith("0:01:10-0:01:14  0.") and found.out.count("\n") == 1, found.out + found.err
-    assert Image.open(tmp_path / "found.png").width > 320
+    assert Image.open(tmp_path / "found.png").width > 320 and "1 frame in a question" in found.err
     none = run(1, "find", "a cat", video, *flags, "--video-end", 60, "--json")
     assert none.json == {"matches": []} and "Nothing matches" in none.err
 
@@ -141,6 +147,7 @@ def test_smolvlm_finds_a_cat_and_says_when_there_is_none(released, shared, tmp_p
     [
         (("find", "a cat"), "then videos"),
         (("find", "a cat", "missing.mp4"), "no such file"),
+        (("find", "a cat", "a.mp4", "--save-frames", "hits"), "ends in .png"),
         (("timeline", "a.mp4", "--output", "a.doc"), ".json, .md, .vtt"),
         (("timeline", "a.mp4", "--output", "/missing/a.md"), "cannot be written"),
         (("timeline", "a.mp4", "--subtitles", "missing.srt"), "no such file"),

@@ -76,8 +76,10 @@ class ConversationOptions(Options):
     """Conversation"""
 
     messages: str | None = option(parsers.name, "F", "a whole conversation as JSON, in place of MEDIA and the prompt")
-    save_frames: str | None = option(parsers.name, "F.png", "write a contact sheet of what the model is shown")
-    draw: str | None = option(parsers.name, "F.png", "draw the answer's boxes and points on the picture")
+    save_frames: str | None = option(
+        parsers.picture_to_write, "F.png", "write a contact sheet of what the model is shown"
+    )
+    draw: str | None = option(parsers.picture_to_write, "F.png", "draw the answer's boxes and points on the picture")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +101,7 @@ class ChatOptions(Options):
 class FindOptions(Options):
     """Find"""
 
-    save_frames: str | None = option(parsers.name, "F.png", "write a contact sheet of the matches")
+    save_frames: str | None = option(parsers.picture_to_write, "F.png", "write a contact sheet of the matches")
 
 
 @dataclass(frozen=True, kw_only=True)

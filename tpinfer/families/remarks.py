@@ -10,6 +10,7 @@ from tpinfer.families.prompter import Prompter
 from tpinfer.families.visuals import describe_one
 from tpinfer.locations import subtitles_beside
 from tpinfer.media import Clip
+from tpinfer.media.excerpt import Excerpt
 from tpinfer.media.video import Video
 from tpinfer.options import MediaOptions, flag
 
@@ -53,7 +54,9 @@ def say_what_is_unused(clip: Clip, options: MediaOptions) -> None:
 def shown_text(visual: Visual) -> str:
     media: Any = visual.media
     facts = [f"{media.width}x{media.height} shown at {visual.shown_size[0]}x{visual.shown_size[1]}"]
-    if visual.samples:
+    if isinstance(media, Excerpt):
+        facts.append(f"{log.plural(len(visual.samples), 'frame')} in a question")
+    elif visual.samples:
         stretch = media.stretch(visual.options.video_start, visual.options.video_end)
         facts.append(f"{log.plural(len(visual.samples), 'frame')} over {log.clock(stretch.end - stretch.start + 0.5)}")
     if visual.lines:

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import os
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
@@ -50,6 +51,14 @@ def name(value: Any) -> str:
     if not text(value).strip():
         raise ValueError("a name or path")
     return text(value)
+
+
+def picture_to_write(value: Any) -> str:
+    from PIL import Image  # here, so that a command with no such flag does not wait for it
+
+    if Image.registered_extensions().get(os.path.splitext(name(value))[1].lower()) not in Image.SAVE:
+        raise ValueError("the name of a picture, which ends in .png, .jpg or the like")
+    return name(value)
 
 
 def number(wanted: str, accepts: Callable[[float], bool], whole: bool = False) -> Parser:

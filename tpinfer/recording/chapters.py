@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import textwrap
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable
@@ -115,7 +116,8 @@ def _likeness(one: Counter[str], other: Counter[str]) -> float:
 
 def _title(text: str) -> str:
     line = next(iter(text.strip().splitlines()), "")
-    return re.sub(r"(?i)^\W*title\W*:", "", line).strip(" \"'*#.“”")[:TITLE_CHARACTERS]
+    title = re.sub(r"(?i)^\W*title\W*:", "", line).strip(" \"'*#.“”")
+    return next(iter(textwrap.wrap(title, TITLE_CHARACTERS)), "")
 
 
 # Notes of any length

@@ -44,7 +44,8 @@ BY_SUFFIX: dict[str, Callable[[Timeline], str]] = {".json": as_json, ".md": as_m
 
 
 def span_text(start: float, end: float) -> str:
-    return f"{clock(start)}-{clock(end + 0.5)}"
+    """The end is rounded, but never to the second in which the span starts."""
+    return f"{clock(start)}-{clock(max(end + 0.5, start + 1))}"
 
 
 def _windows_in(timeline: Timeline, chapter: Chapter) -> list[Window]:
