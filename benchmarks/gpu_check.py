@@ -22,7 +22,7 @@ from benchmarks.common import Failed, measure, on_ranks, table_text
 from benchmarks.speed import PEERS, figures
 from tests.support import clips
 
-QUESTION, TOKENS = "Describe this video.", 128
+QUESTION = "Describe this video."
 JOB = Path(__file__).with_name("gpu_job.py")
 WAYS = {
     "bfloat16": {},
@@ -102,6 +102,7 @@ def main():
     parser.add_argument("--layers", type=int, help="of random weights; else up to 12, as the cards hold")
     parser.add_argument("--video", help="else one is drawn")
     parser.add_argument("--seconds", type=int, default=180, help="of the drawn video")
+    parser.add_argument("--tokens", type=int, default=128, help="in each answer")
     parser.add_argument("--report", default="build/gpu-check.md")
     parser.add_argument("--stock", action="store_true", help="also run stock Transformers")
     parser.add_argument("--skip-tests", action="store_true")
@@ -119,7 +120,7 @@ def main():
         folder = Path(temporary)
         model = options.model or report.attempt("Writing the weights", write_model, folder / "model", layers)
         video = options.video or draw_video(folder / "video.mp4", options.seconds)
-        work = {"model": str(model), "video": str(video), "prompts": [QUESTION], "tokens": TOKENS}
+        work = {"model": str(model), "video": str(video), "prompts": [QUESTION], "tokens": options.tokens}
         for name in WAYS:
             report.attempt(name, run_job, report, name, work, cards)
         if options.stock:
