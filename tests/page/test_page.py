@@ -135,7 +135,7 @@ def test_errors_lose_no_text_and_an_answer_can_be_stopped(page, api, pictures, t
     expect(page.locator("#attachments li")).to_have_count(1)
     for file in api.client.files.list():  # as a restart would
         api.client.files.delete(file.id)
-    turn, _ = ask(page, "Go on", guided_regex="(a )*", min_tokens=20_000)
+    turn, _ = ask(page, "Go on", guided_regex="(a ){20000}", max_tokens=20_000)
     expect(turn.locator(".answer")).to_contain_text("a a")
     page.keyboard.press("Escape")
     expect(turn).to_contain_text("Stopped")
