@@ -1,6 +1,7 @@
 """Counts that stand for speed on a real card, at the released models' widths, so that they cannot slip back."""
 
 import pytest
+import triton
 
 from tests.card import counting
 from tests.simulator import environment
@@ -8,6 +9,11 @@ from tests.support.ranks import on_ranks, run
 
 #: Of a packed chunk over one in floats. The aim is 2; docs/performance.md says why it is missed.
 INSTRUCTIONS_NOW = {"3090": {"30B": 2.0, "30B/8": 1.7, "35B/8": 2.6}, "h100": {"30B": 2.7, "30B/8": 2.3, "35B/8": 3.9}}
+if triton.__version__.startswith("3.6."):  # which comes with the oldest torch that is allowed
+    INSTRUCTIONS_NOW = {
+        "3090": {"30B": 2.1, "30B/8": 1.8, "35B/8": 2.8},
+        "h100": {"30B": 2.9, "30B/8": 2.5, "35B/8": 4.2},
+    }
 
 
 @pytest.mark.parametrize("card", ["turing", "3090", "h100"])
