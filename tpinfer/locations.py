@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from tpinfer.errors import InputError
+
 SUBTITLE_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 #: A file up to their product in size is read whole for its digest.
 NUM_SAMPLES, SAMPLE_BYTES = 64, 2**14
@@ -40,6 +42,12 @@ def is_url(text: str) -> bool:
 def is_upload_id(location: Any) -> bool:
     """Whether it has the form of the id that a server gives an uploaded file."""
     return isinstance(location, str) and bool(re.fullmatch(r"file-[\w-]{1,64}", location))
+
+
+def require_writable_folder(path: str) -> None:
+    """For a file that is written only after the work, so that a mistake in its name does not wait for that."""
+    if not os.access(os.path.dirname(path) or ".", os.W_OK):
+        raise InputError(f"{path} cannot be written, since its folder is missing or read-only.")
 
 
 def natural_order(path: Path) -> tuple[list[str | int], str]:

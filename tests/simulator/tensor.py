@@ -135,10 +135,8 @@ def call(func, args, kwargs, index):
         result = work()
         if name in UNWRITTEN and card().runs_kernels:
             stream.spoil(result)
-        elif (
-            name in UNWRITTEN and result.dtype == torch.int64
-        ):  # no kernel will fill these, and they are used as indices
-            result.zero_()
+        elif name in UNWRITTEN and result.dtype == torch.int64:
+            result.zero_()  # no kernel will fill these, and they are used as indices
         return _wrap(result, index)
     return _capture(work, given, index, writes=name not in UNWRITTEN)
 

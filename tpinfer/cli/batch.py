@@ -1,7 +1,6 @@
 """A table or a folder of questions, answered into a file that can be resumed."""
 
 import json
-import os
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -25,7 +24,7 @@ from tpinfer.engine.outputs.step_output import StepOutput
 from tpinfer.engine.setup import Setup
 from tpinfer.errors import EXIT_ROWS_FAILED, InputError, Stopped
 from tpinfer.families.visuals import Library
-from tpinfer.options import ConcurrencyOptions
+from tpinfer.options import ConcurrencyOptions, ModelOptions
 from tpinfer.options.engine import CPU_MODEL
 
 #: With a slower disk than this allows for, the engine waits.
@@ -86,7 +85,8 @@ def _open_job(arguments: Arguments) -> Job:
 
 def _with_earlier_dtype(values: dict[str, Any], job: Job) -> dict[str, Any]:
     """Results of the CPU's default model may be in float32, which was once its default. They go on in that."""
-    is_default = not (values.get("model") or os.environ.get("TPINFER_MODEL")) and values.get("dtype", "auto") == "auto"
+    options = ModelOptions.pick(values)
+    is_default = not options.named_model and options.dtype == "auto"
     settings = job.earlier_settings() if is_default else {}
     if (settings.get("model"), settings.get("dtype")) != (CPU_MODEL, "float32"):
         return values

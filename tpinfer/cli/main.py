@@ -90,11 +90,13 @@ def _dispatch(arguments: Arguments, out: TextIO) -> int:
 
 def import_command(arguments: Arguments) -> ModuleType:
     """Importing torch and Transformers makes a million lasting objects, which the collector would scan many times."""
-    name = "remote" if "server" in arguments.values else arguments.command
+    name = f"tpinfer.cli.{'remote' if 'server' in arguments.values else arguments.command}"
+    if name in sys.modules:  # the launcher has imported it, and has made the head start
+        return sys.modules[name]
     gc.disable()
     try:
         with head_start(ModelOptions.pick(arguments.values)) if arguments.has_ranks else nullcontext():
-            return import_module(f"tpinfer.cli.{name}")
+            return import_module(name)
     finally:
         gc.freeze()
         gc.enable()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpinfer.cli.arguments import Arguments, ColumnOptions, ConversationOptions, PromptOptions
 from tpinfer.errors import InputError
-from tpinfer.locations import local_path
+from tpinfer.locations import local_path, require_writable_folder
 from tpinfer.messages import Turn, media_parts, name_unused, parse_messages, relative_to, single_turn, with_system
 from tpinfer.options import MediaOptions, RequestOptions
 from tpinfer.options.engine import USUAL_NUM_SEQS
@@ -81,11 +81,12 @@ def read_messages(path: str, flags: Mapping[str, Any]) -> Question:
 def check_drawing(arguments: Arguments, turns: Sequence[Turn]) -> str | None:
     """Return the file that --draw names, if there is something to draw on and it would overwrite none of that."""
     path = ConversationOptions.pick(arguments.values).draw
+    if not path:
+        return None
     inputs = [local_path(part.location) for part in media_parts(turns)]
-    if path and not inputs:
+    if not inputs:
         raise InputError("--draw needs a picture, a document or a video to draw on.")
-    if path and os.path.realpath(path) in map(os.path.realpath, filter(None, inputs)):
+    if os.path.realpath(path) in map(os.path.realpath, filter(None, inputs)):
         raise InputError(f"--draw would overwrite the input {path}.")
-    if path and not os.access(os.path.dirname(path) or ".", os.W_OK):
-        raise InputError(f"{path} cannot be written, since its folder is missing or read-only.")
+    require_writable_folder(path)
     return path

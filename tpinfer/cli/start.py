@@ -14,6 +14,7 @@ from tpinfer.engine.calling.local_ranks import LaunchedRanks, LocalRanks
 from tpinfer.engine.client import Client
 from tpinfer.engine.setup import Setup, set_up
 from tpinfer.errors import InputError
+from tpinfer.locations import require_writable_folder
 from tpinfer.log import plural
 from tpinfer.media import open_media
 from tpinfer.options import (
@@ -60,8 +61,8 @@ def started_for_recordings(
     values = arguments.values
 
     def open_all() -> list[Any]:  # first, so that a mistake does not wait for the model or the work
-        if output and not os.access(os.path.dirname(output) or ".", os.W_OK):
-            raise InputError(f"{output} cannot be written, since its folder is missing or read-only.")
+        if output:
+            require_writable_folder(output)
         clips = [open_media(video, timeout=ModelOptions.pick(values).timeout) for video in videos]
         if output and any(source.path == os.path.realpath(output) for clip in clips for source in clip.sources):
             raise InputError(f"Writing {output} would overwrite an input.")

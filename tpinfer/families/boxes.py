@@ -1,7 +1,6 @@
 """Finds the boxes and points in an answer, and puts them in the pixels of the picture that they refer to."""
 
 import json
-import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -80,4 +79,4 @@ def _placed(mark: _Mark, side: int | None, visuals: Sequence[Visual]) -> dict[st
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e9 and math.isfinite(value)
+    return type(value) in (int, float) and abs(value) < 1e9  # which is false of NaN too

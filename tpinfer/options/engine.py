@@ -1,5 +1,6 @@
 """Options that hold for as long as the model is loaded."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -46,6 +47,11 @@ class ModelOptions(Options):
     kernels: str = option(one_of("auto", "torch"), "auto|torch", "torch avoids tpinfer's own kernels", "auto")
     speculate: str = option(one_of(*MOST_DRAFTS), "off|ngram|mtp", "guess several tokens a step; same answers", "off")
     timeout: float | None = option(positive, "SECONDS", "how long a rank may stall (300) or take to join (90)")
+
+    @property
+    def named_model(self) -> str | None:
+        """The model that the user has chosen, by option or in the environment. None leaves the choice to tpinfer."""
+        return self.model or os.environ.get("TPINFER_MODEL") or None
 
     @property
     def hub_access(self) -> HubAccess:

@@ -1,6 +1,5 @@
 """The model to use when none is named."""
 
-import os
 from dataclasses import replace
 
 import torch
@@ -25,7 +24,7 @@ CONTEXT = 24_000
 def choose_model(options: ModelOptions, target: Target) -> str:
     if options.model:
         return options.model
-    name = os.environ.get("TPINFER_MODEL")
+    name = options.named_model
     if name:
         why = "from TPINFER_MODEL"
     elif not target.cuda:
@@ -40,7 +39,7 @@ def choose_model(options: ModelOptions, target: Target) -> str:
 
 def with_fastest_dtype(options: ModelOptions, target: Target) -> ModelOptions:
     """The CPU's default model is released in float32. Decoding reads every weight, so bfloat16 is faster."""
-    is_default = not (options.model or os.environ.get("TPINFER_MODEL") or target.cuda)
+    is_default = not (options.named_model or target.cuda)
     has_kernels = options.kernels == "auto" and has_compiler()
     if is_default and options.dtype == "auto" and (has_kernels or cpu_multiplies(torch.bfloat16)):
         return replace(options, dtype="bfloat16")

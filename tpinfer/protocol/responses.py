@@ -199,10 +199,10 @@ class ResponsesReply(Reply):
         if not result.text and not result.tool_calls and result.finish_reason != "length":
             yield from self._add_text("message", "")
         is_cut_off = result.finish_reason == "length"
-        yield from self._close_item("incomplete" if is_cut_off else "completed")
+        status = "incomplete" if is_cut_off else "completed"
+        yield from self._close_item(status)
         for call in result.tool_calls or ():
             yield from self._add_call(call)
-        status = "incomplete" if is_cut_off else "completed"
         ending = {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
             "usage": _usage(result),

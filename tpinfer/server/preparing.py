@@ -125,10 +125,10 @@ class Preparer:
         return Wording(self.prompter.name, self.names[0], fields, subject)
 
     @contextmanager
-    def preparing(self, wording: Wording, fence: Fence) -> Iterator[Mapping[str, None]]:
+    def preparing(self, wording: Wording, fence: Fence, what: str = "The request") -> Iterator[Mapping[str, None]]:
         """Yield the block's notes. Its work ends soon after the fence is closed, and its errors are the client's."""
         try:
-            with cancellation.cancelled_by(lambda: fence.is_closed), log.collecting() as notes, reading("The request"):
+            with cancellation.cancelled_by(lambda: fence.is_closed), log.collecting() as notes, reading(what):
                 yield notes
         except TpinferError as error:
             if errors.is_clients_fault(error):

@@ -1,19 +1,17 @@
 """`/v1/find` and `/v1/timeline`: work on a whole recording, with its progress streamed if that is asked for."""
 
 import asyncio
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tpinfer import cancellation, log
+from tpinfer import log
 from tpinfer.engine.calling.recordings import TaskRun
 from tpinfer.engine.request import Request
-from tpinfer.errors import TpinferError, reading
 from tpinfer.media.fence import Fence
 from tpinfer.options import RequestOptions
-from tpinfer.protocol.errors import ApiError, is_clients_fault
+from tpinfer.protocol.errors import ApiError
 from tpinfer.protocol.replies import Json
 from tpinfer.protocol.requests import Shape
 from tpinfer.protocol.tasks import FindRequest, TaskRequest, TimelineRequest
@@ -52,7 +50,7 @@ class RecordingTask(Exchange[_Job]):
         if not service.task_places.acquire(blocking=False):
             raise ApiError(429, f"{limits.TASKS_AT_ONCE} searches or timelines are running already.", code="queue_full")
         fence = stack.enter_context(closing(service.new_fence()))
-        work = service.on_worker(lambda: self._work(prepared, fence, service.task_places))
+        work = service.on_worker(lambda: self._work(prepared, fence))
         work.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody reads it after a hang-up
         sent = None
         while prepared.body.stream and not work.done():
@@ -69,11 +67,11 @@ class RecordingTask(Exchange[_Job]):
         else:
             await self.send_whole(lambda: outcome)
 
-    def _work(self, job: _Job, fence: Fence, places: threading.Semaphore) -> Json:
+    def _work(self, job: _Job, fence: Fence) -> Json:
         preparer = self.service.preparer
         client = self.service.client
         try:
-            with cancellation.cancelled_by(lambda: fence.is_closed), log.collecting() as notes, reading("The video"):
+            with preparer.preparing(job.wording, fence, "The video") as notes:
                 run = TaskRun(
                     client, _starter(job), job.options, preparer.builder, preparer.lines(fence), resumes=False
                 )
@@ -88,10 +86,8 @@ class RecordingTask(Exchange[_Job]):
                         for done, output in enumerate(outputs, 1):
                             run.take(output)
                             job.progress = job.progress | {"done": done}
-        except TpinferError as error:
-            raise job.wording.error(error) if is_clients_fault(error) else error from None
         finally:
-            places.release()
+            self.service.task_places.release()
         found = {"matches": list(map(asdict, run.result))} if isinstance(run.result, list) else run.result.to_dict()
         return found | {"notes": list(map(job.wording.note, notes))}
 

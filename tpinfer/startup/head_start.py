@@ -27,7 +27,7 @@ def head_start(options: ModelOptions) -> Iterator[None]:
     is_for_cpu = options.device == "cpu" or not Path("/dev/nvidiactl").exists()
     if is_for_cpu and options.kernels == "auto" and current_place().local_rank == 0:
         threading.Thread(target=_compile, daemon=True).start()
-    name = options.model or os.environ.get("TPINFER_MODEL") or (CPU_MODEL if is_for_cpu else None)
+    name = options.named_model or (CPU_MODEL if is_for_cpu else None)
     threading.Thread(target=_read_ahead, args=(_weight_files(name, options.revision), is_over), daemon=True).start()
     try:
         yield

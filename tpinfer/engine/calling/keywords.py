@@ -3,17 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 
 from tpinfer.errors import TpinferError
 from tpinfer.options import CallOptions, ConcurrencyOptions, EngineOptions, ModelOptions, ParallelOptions, flag
 
 GROUPS = (ModelOptions, EngineOptions, ParallelOptions, ConcurrencyOptions, CallOptions)
-KEYWORDS = {flag(name): name for group in GROUPS for name in group.names()} | {
-    "-tp": "tensor_parallel_size",
-    "-pp": "pipeline_parallel_size",
-    "-dp": "data_parallel_size",
-    "-dcp": "decode_context_parallel_size",
-}
+LAYOUT_ALIASES = {field.metadata["alias"]: field.name for field in fields(ParallelOptions)}
+KEYWORDS = {flag(name): name for group in GROUPS for name in group.names()} | LAYOUT_ALIASES
 #: A flag, and then its value if that is a number.
 FLAG = re.compile(r"(?<!\S)(--?[a-z]+(?:-[a-z]+)*)(?: (\d[\d.]*))?(?![\w/])")
 
